@@ -1,0 +1,1 @@
+//! The handles, backend traits, catalogue and agent tools of sandbox-runner.

@@ -1,0 +1,1 @@
+//! A loopback E2B and CubeSandbox server for the tests of sandbox-runner.

@@ -1,0 +1,1 @@
+//! The E2B and CubeSandbox backend of sandbox-runner.

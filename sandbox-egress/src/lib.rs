@@ -1,0 +1,1 @@
+//! Internal to sandbox-runner: address rules and the allow-list proxy.

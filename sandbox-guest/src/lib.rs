@@ -1,0 +1,1 @@
+//! Internal to sandbox-runner: the helper inside a sandbox, its wire format and its client.

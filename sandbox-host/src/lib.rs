@@ -1,0 +1,1 @@
+//! The host backend of sandbox-runner: bubblewrap, Landlock and Seatbelt.
