@@ -48,6 +48,8 @@ mod snapshot;
 mod spec;
 #[doc(hidden)]
 pub mod util;
+#[doc(hidden)]
+pub mod wrapper;
 
 #[doc(inline)]
 pub use self::backend::Swappable;
