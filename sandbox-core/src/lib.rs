@@ -30,6 +30,7 @@ macro_rules! string_conversions {
 pub mod archive;
 pub mod backend;
 mod capability;
+pub mod catalog;
 mod check;
 mod command;
 mod env;
