@@ -1,1 +1,8 @@
-//! SQLite and Redis stores for sandbox-runner.
+//! Stores for sandbox-runner that outlast a process. Each is behind the feature of its name.
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::SqliteCatalogStore;

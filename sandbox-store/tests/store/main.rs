@@ -1,0 +1,4 @@
+//! The stores, against the real databases.
+
+#[cfg(feature = "sqlite")]
+mod sqlite;
