@@ -47,6 +47,8 @@ mod sandbox;
 mod size;
 mod snapshot;
 mod spec;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[doc(hidden)]
 pub mod util;
 #[doc(hidden)]
