@@ -1,3 +1,112 @@
 //! The `sandbox` command.
+#![forbid(unsafe_code)]
 
-fn main() {}
+mod doctor;
+mod manage;
+mod print;
+mod run;
+mod select;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use sandbox_runner::{Error, ErrorKind, Result};
+
+/// Run untrusted commands on this machine, Docker, E2B or Kubernetes.
+#[derive(Debug, Parser)]
+#[command(name = "sandbox", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  sandbox run -- python3 -c 'print(6 * 7)'
+  sandbox run --workspace . --allow packages.example.com -- make test
+  sandbox shell --backend docker --profile node
+
+Settings come from flags, then SANDBOX_* variables, then sandbox.toml.";
+
+#[derive(Debug, Subcommand)]
+enum Action {
+    /// Run one command in a fresh sandbox
+    Run(run::RunArgs),
+    /// Open a shell in a fresh sandbox, or in a detached one
+    Shell(run::ShellArgs),
+    /// Say what works on this machine, and how to mend the rest
+    Doctor(doctor::Args),
+    /// List sandboxes
+    Ps(manage::PsArgs),
+    /// Remove sandboxes, named workspaces or project caches
+    Rm(manage::RmArgs),
+    /// Remove the sandboxes that have expired or lost their owner
+    Gc(manage::GcArgs),
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Action {
+    async fn perform(self) -> Result<ExitCode> {
+        match self {
+            Self::Run(args) => run::run(args).await,
+            Self::Shell(args) => run::shell(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Ps(args) => manage::ps(args).await,
+            Self::Rm(args) => manage::rm(args).await,
+            Self::Gc(args) => manage::gc(args).await,
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write, so it gets a buffer.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "sandbox", &mut script);
+                print::out(String::from_utf8_lossy(&script).trim_end());
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    // These are read from the raw arguments, since they also decide how arguments that do not parse are reported.
+    let arguments: Vec<_> = std::env::args_os().skip(1).take_while(|argument| argument != "--").collect();
+    let json = arguments.iter().any(|argument| argument == "--json");
+    let runs_a_command = arguments.first().is_some_and(|action| action == "run" || action == "shell");
+
+    let action = match Cli::try_parse() {
+        Ok(cli) => cli.action,
+        Err(usage) if !usage.use_stderr() => usage.exit(),
+        Err(usage) => {
+            if json {
+                let text = usage.to_string();
+                let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+                print::failure(&Error::invalid(cause), true);
+            } else {
+                usage.print().ok();
+            }
+            return ExitCode::from(if runs_a_command { run::OWN_FAILURE } else { 2 });
+        }
+    };
+    block_on(action, runs_a_command).unwrap_or_else(|error| {
+        print::failure(&error, json);
+        ExitCode::from(match error.kind() {
+            _ if !runs_a_command => 1,
+            ErrorKind::ProgramNotFound => 127,
+            ErrorKind::NotExecutable => 126,
+            _ => run::OWN_FAILURE,
+        })
+    })
+}
+
+fn block_on(action: Action, one_thread: bool) -> Result<ExitCode> {
+    use tokio::runtime::Builder;
+    let mut builder = if one_thread { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let runtime = builder.enable_all().build().map_err(|error| Error::io("cannot start the runtime", error))?;
+    let outcome = runtime.block_on(action.perform());
+    // A read of stdin or a write to a stalled pipe cannot be cancelled, and must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
