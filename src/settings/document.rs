@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sandbox_core::backend::Env;
+use sandbox_core::catalog::CatalogConfig;
 use sandbox_core::util::{duration_text, excerpt};
 use sandbox_core::{Cpus, Error, HostRule, PinnedImage, Problem, Result, Size};
 use serde::de::IgnoredAny;
@@ -45,7 +46,7 @@ macro_rules! table {
     };
 }
 table!(Host, "host", IgnoredAny);
-table!(Docker, "docker", IgnoredAny);
+table!(Docker, "docker", sandbox_docker::DockerConfig);
 table!(E2b, "e2b", IgnoredAny);
 table!(K8s, "k8s", IgnoredAny);
 table!(Http, "http", IgnoredAny);
@@ -53,6 +54,7 @@ table!(Model, "http", IgnoredAny);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[allow(dead_code, reason = "a table is not read when its feature is off")]
 pub(super) struct Document {
     pub(super) backend: Option<BackendKind>,
     pub(super) profile: Option<String>,
@@ -75,7 +77,7 @@ pub(super) struct Document {
     pub(super) docker: Docker,
     pub(super) e2b: E2b,
     pub(super) k8s: K8s,
-    pub(super) catalog: IgnoredAny,
+    pub(super) catalog: CatalogConfig,
     pub(super) sessions: Sessions,
     pub(super) http: Http,
     pub(super) model: Option<Model>,

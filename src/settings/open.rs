@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use sandbox_core::catalog::Catalog;
 use sandbox_core::{Error, ErrorKind, Result, Runner, SandboxSpec, Swappable};
 use serde::Deserialize;
 
@@ -46,8 +47,8 @@ impl fmt::Display for BackendKind {
 }
 
 fn not_compiled(feature: &str) -> Error {
-    let message = format!("this program was built without it; enable the `{feature}` feature of sandbox-runner");
-    Error::new(ErrorKind::Unsupported, format!("the settings need {feature}, and {message}"))
+    let message = format!("the settings need the `{feature}` feature of sandbox-runner; build this program with it");
+    Error::new(ErrorKind::Unsupported, message)
 }
 
 impl Settings {
@@ -60,21 +61,47 @@ impl Settings {
     }
 
     async fn connect(&self) -> Result<Arc<dyn Swappable>> {
-        let kind = self.backend().unwrap_or_default();
-        Err(not_compiled(kind.as_str()))
+        match self.backend().unwrap_or_default() {
+            #[cfg(feature = "docker")]
+            BackendKind::Docker => Ok(Arc::new(crate::docker::DockerBackend::new(self.document.docker.clone()).await?)),
+            #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
+            kind => Err(not_compiled(kind.as_str())),
+        }
+    }
+
+    /// Opens the catalogue in the state folder, which needs the `sqlite` feature. To build, give it a runner.
+    pub async fn catalog(&self) -> Result<Catalog> {
+        #[cfg(feature = "sqlite")]
+        {
+            let store = crate::store::SqliteCatalogStore::open(crate::util::state_dir()?.join("catalog.db")).await?;
+            Catalog::open(store, self.document.catalog.clone()).await
+        }
+        #[cfg(not(feature = "sqlite"))]
+        Err(not_compiled("sqlite"))
     }
 
     /// The spec that the settings describe: the profile or image, with the workspace, network and limits over it.
     ///
-    /// A profile is looked up in the catalogue, which needs the `sqlite` feature.
+    /// With neither, it is the backend's own default if it has one, and otherwise the catalogue's.
     pub async fn spec(&self, runner: &Runner) -> Result<SandboxSpec> {
-        self.apply(self.environment(runner).await?)
+        self.apply(match self.profile() {
+            Some(id) => self.catalog().await?.with_runner(runner.clone()).resolve(id).await?,
+            None => SandboxSpec::new(),
+        })
     }
 
-    async fn environment(&self, _runner: &Runner) -> Result<SandboxSpec> {
-        match self.document.profile {
-            Some(_) => Err(not_compiled("sqlite")),
-            None => Ok(SandboxSpec::new()),
-        }
+    /// The profile to resolve. An empty id stands for the catalogue's default.
+    fn profile(&self) -> Option<&str> {
+        let kind = self.backend().unwrap_or_default();
+        let is_set = |table: &str, key: &str| self.table.get(table).is_some_and(|table| table.get(key).is_some());
+        let has_default = self.document.image.is_some()
+            || is_set(kind.as_str(), "image")
+            || is_set(kind.as_str(), "template")
+            || match kind {
+                BackendKind::Host => true,
+                BackendKind::E2b => !is_set("catalog", "default_image"),
+                BackendKind::Docker | BackendKind::K8s => false,
+            };
+        self.document.profile.as_deref().or((cfg!(feature = "sqlite") && !has_default).then_some(""))
     }
 }
