@@ -1,6 +1,8 @@
 //! A backend that runs nothing and answers from a script.
 
 mod files;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::BTreeMap,
