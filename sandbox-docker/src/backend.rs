@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::no_guest::Binary;
 use async_trait::async_trait;
-use sandbox_core::backend::{Attached, Snapshots};
+use sandbox_core::backend::{Attached, Images, Snapshots};
 use sandbox_core::{
     Capabilities, Check, Error, ErrorKind, Filter, Network, Result, SandboxId, SandboxInfo, SandboxSpec, Swappable,
 };
@@ -12,6 +12,7 @@ use sandbox_core::{
 use crate::config::{DockerConfig, Transport};
 use crate::daemon::Daemon;
 use crate::error::{gone, invalid};
+use crate::images::DockerImages;
 use crate::inventory::{self, Container};
 use crate::names::{self, Role};
 use crate::{plan, remove, sweep, transport, volumes};
@@ -31,6 +32,7 @@ pub(crate) struct Engine {
     pub(crate) guest: Option<Binary>,
     /// Why the guest does not work under this daemon's runtime, once its self-test has shown that.
     guest_unfit: OnceLock<String>,
+    images: DockerImages,
     pub(crate) making_kit: tokio::sync::Mutex<()>,
 }
 
@@ -49,7 +51,8 @@ impl DockerBackend {
         plan::check_runtime(&config, &daemon.facts)?;
         let guest = guest_for(&config, &daemon.facts.arch)?;
         let (guest_unfit, making_kit) = Default::default();
-        Ok(Self(Arc::new(Engine { daemon, config, guest, guest_unfit, making_kit })))
+        let images = DockerImages::new(daemon.clone());
+        Ok(Self(Arc::new(Engine { daemon, config, guest, guest_unfit, images, making_kit })))
     }
 }
 
@@ -151,6 +154,10 @@ impl Swappable for DockerBackend {
 
     async fn diagnose(&self) -> Vec<Check> {
         self.0.diagnose().await
+    }
+
+    fn images(&self) -> Option<&dyn Images> {
+        Some(&self.0.images)
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {

@@ -28,6 +28,7 @@ mod daemon;
 mod diagnose;
 mod error;
 mod folder;
+mod images;
 mod inventory;
 mod kit;
 mod names;

@@ -3,4 +3,5 @@
 #![cfg(target_os = "linux")]
 #![allow(dead_code, reason = "the tests that use the shared helpers are not all here yet")]
 
+mod images;
 mod support;
