@@ -26,6 +26,7 @@ macro_rules! string_conversions {
     };
 }
 
+pub mod agent;
 #[doc(hidden)]
 pub mod archive;
 pub mod backend;

@@ -214,7 +214,7 @@ impl Runner {
     }
 
     /// Applies every check that comes before the backend is called.
-    fn admit(&self, backend: &dyn Swappable, mut spec: SandboxSpec) -> Result<SandboxSpec> {
+    pub(crate) fn admit(&self, backend: &dyn Swappable, mut spec: SandboxSpec) -> Result<SandboxSpec> {
         {
             let state = lock(&self.0);
             if !state.creation {

@@ -6,3 +6,9 @@ mod sqlite;
 
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteCatalogStore;
+
+#[cfg(feature = "redis")]
+mod redis_sessions;
+
+#[cfg(feature = "redis")]
+pub use self::redis_sessions::RedisSessionStore;
