@@ -204,6 +204,6 @@ mod tests {
         let mut entry = archive.entries().unwrap().next().unwrap().unwrap();
         let record = entry.pax_extensions().unwrap().unwrap().next().unwrap().unwrap();
         assert_eq!(record.value().unwrap(), "sandbox-runner checkpoint 1 size 018446744073709551615");
-        assert_eq!(crate::util::sha256_hex(&bytes), "HASH");
+        assert_eq!(crate::util::sha256_hex(&bytes), "6065a8ed81b121c493c5f320d12899fdf6caf9d8c60e8ff62f659a8f75c3e007");
     }
 }

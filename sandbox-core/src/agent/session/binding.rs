@@ -218,11 +218,11 @@ mod tests {
     /// Bindings and labels outlive an upgrade, so none of these texts may change.
     #[test]
     fn the_stored_form_is_stable() {
-        assert_eq!(Name::of("default", "chat-7").unwrap().as_str(), "NAME");
+        assert_eq!(Name::of("default", "chat-7").unwrap().as_str(), "session-bfd4cd2cd35fc38a1be1be056cfb47ac385ecfe8");
         let spec =
             SandboxSpec::new().memory(Size::gib(1)).env("A", "b").network(Network::allow(["example.com"]).unwrap());
         let text = r#"{"sandbox":"docker:a","location":"here","format":1,"generation":2,
-            "fingerprint":"FINGER","workspace":null,"detached":false,"idle_seconds":1800}"#;
+            "fingerprint":"a38ab63bee16eab1a0e2f3cdf7df09cc","workspace":null,"detached":false,"idle_seconds":1800}"#;
         assert_eq!(Stored::parse(text.into()).unwrap().binding.making, Making::new(2, &spec));
         let later = text.replace(r#""format":1"#, r#""format":2"#);
         assert_eq!(Stored::parse(later).unwrap_err().kind(), ErrorKind::Corrupt);
