@@ -1,0 +1,6 @@
+//! The real guest behind the real client. What every backend must do is in the conformance suite; these are the
+//! guest's own mechanisms.
+#![cfg(target_os = "linux")]
+
+mod commands;
+mod support;
