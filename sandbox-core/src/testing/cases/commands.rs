@@ -149,6 +149,8 @@ async fn usage_is_reported_or_absent(fixture: Fixture) {
     if sandbox.capabilities().contains(Capability::UsageReport) {
         assert!(!report.cpu_time.unwrap().is_zero() && report.peak_memory.unwrap().as_bytes() > 32 << 20, "{report:?}");
     } else {
-        assert_eq!((report.cpu_time, report.peak_memory), (None, None));
+        // A backend may know a part of it, but must not make the rest up.
+        assert!(report.cpu_time.is_none_or(|time| !time.is_zero()), "{report:?}");
+        assert!(report.peak_memory.is_none_or(|peak| peak.as_bytes() > 32 << 20), "{report:?}");
     }
 }

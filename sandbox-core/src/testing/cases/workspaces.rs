@@ -17,13 +17,16 @@ cases![
     cache_is_kept_for_its_project_alone,
 ];
 
-/// A project with a `.git`, owned by an ordinary user even if the tests run as root.
+/// A project with a `.git`. If the tests run as root, it is an ordinary user's, unless the backend has no images:
+/// commands are then the caller's own processes, and the folder must be the caller's.
 fn project(fixture: &Fixture) -> (tempfile::TempDir, SandboxSpec) {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir_all(folder.path().join(".git/hooks")).unwrap();
     fs::write(folder.path().join("given"), "from outside").unwrap();
     #[cfg(unix)]
-    if std::os::unix::fs::MetadataExt::uid(&folder.path().metadata().unwrap()) == 0 {
+    if std::os::unix::fs::MetadataExt::uid(&folder.path().metadata().unwrap()) == 0
+        && fixture.runner().capabilities().contains(Capability::Images)
+    {
         for path in ["", ".git", ".git/hooks", "given"] {
             std::os::unix::fs::chown(folder.path().join(path), Some(4321), Some(4321)).unwrap();
         }
