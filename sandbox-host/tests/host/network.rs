@@ -65,12 +65,11 @@ async fn curl_git_and_pip_reach_a_listed_host_only(world: World) {
         sh(&sandbox, &format!("git clone -q http://{listed}/repo.git && git -C repo log --format=%s")).await,
         "published"
     );
+    sh(&sandbox, "python3 -m venv --without-pip --system-site-packages venv").await;
     // The machine's own pip settings could name another index.
-    let pip =
-        "PIP_CONFIG_FILE=/dev/null python3 -m pip install -q --disable-pip-version-check --no-compile --target lib";
-    let install = format!(
-        "{pip} --index-url http://{listed}/simple tiny && cd lib && python3 -c 'import tiny; print(tiny.ANSWER)'"
-    );
+    let pip = "PIP_CONFIG_FILE=/dev/null venv/bin/python -m pip install -q --disable-pip-version-check";
+    let install =
+        format!("{pip} -i http://{listed}/simple tiny && venv/bin/python -c 'import tiny; print(tiny.ANSWER)'");
     assert_eq!(sh(&sandbox, &install).await, "42");
 
     let refused = sandbox.exec(Command::shell(format!("curl -fsS http://{unlisted}/hello"))).await.unwrap();
