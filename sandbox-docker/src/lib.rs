@@ -27,6 +27,7 @@ mod create;
 mod daemon;
 mod diagnose;
 mod error;
+mod exec;
 mod folder;
 mod images;
 mod inventory;

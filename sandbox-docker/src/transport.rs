@@ -1,12 +1,13 @@
 //! Starts a container's first process and opens the way by which commands reach it.
 
 use bollard::models::ContainerCreateBody;
-use sandbox_core::backend::{Attached, Instance};
+use sandbox_core::backend::{Attached, Env, Instance};
 use sandbox_core::{Capability, Error, ErrorKind, Network, Result, SandboxState};
 
 use crate::config::Transport;
 use crate::daemon::{Daemon, Upgraded};
 use crate::error::{failed, gone};
+use crate::exec::{self, ExecInstance};
 use crate::inventory::{self, Container};
 use crate::names;
 use crate::plan::{self, Plan};
@@ -21,6 +22,9 @@ pub(crate) enum Opened {
 
 /// Sets the entrypoint. The image's own command is then not used.
 pub(crate) fn set_first_process(plan: &Plan<'_>, body: &mut ContainerCreateBody) {
+    if plan.record.transport == Transport::Exec {
+        return exec::set_first_process(&plan.record, plan.set_up, body);
+    }
     body.entrypoint = Some(vec![crate::container::guest_path(plan)]);
 }
 
@@ -31,7 +35,11 @@ pub(crate) async fn attach(daemon: &Daemon, container: &str) -> Result<Upgraded>
 }
 
 /// Opens a container that has just been started with `stream` attached.
-pub(crate) async fn open_new(_daemon: &Daemon, _container: &str, plan: &Plan<'_>, _stream: Upgraded) -> Result<Opened> {
+pub(crate) async fn open_new(daemon: &Daemon, container: &str, plan: &Plan<'_>, stream: Upgraded) -> Result<Opened> {
+    if plan.record.transport == Transport::Exec {
+        let env = if plan.set_up { plan.environment() } else { Env::default() };
+        return Ok(Opened::Ready(Box::new(open_exec(daemon, container, &plan.record, Some(stream), env).await?)));
+    }
     Err(no_transport(plan.record.transport))
 }
 
@@ -55,11 +63,31 @@ pub(crate) async fn open_existing(daemon: &Daemon, container: &Container, _netwo
         }
         _ => {}
     }
-    let opened = Err(no_transport(record.transport));
+    let opened = match record.transport {
+        Transport::Exec => open_exec(daemon, &container.id, record, None, Env::default()).await,
+        Transport::Guest => Err(no_transport(record.transport)),
+    };
     match opened {
         Err(_) if has_ended(daemon, &container.id).await => Err(gone(&id)),
         opened => opened,
     }
+}
+
+/// `env` is what the container's own variables lack.
+async fn open_exec(
+    daemon: &Daemon,
+    container: &str,
+    record: &Record,
+    held: Option<Upgraded>,
+    env: Env,
+) -> Result<Attached> {
+    let instance = ExecInstance::open(daemon.clone(), container, held, record.user, env).await?;
+    let counts_oom_kills = instance.counts_oom_kills;
+    let mut attached = describe(daemon, container, record, instance)?;
+    if !counts_oom_kills {
+        attached.capabilities = attached.capabilities.without(Capability::OomReport);
+    }
+    Ok(attached)
 }
 
 fn no_transport(transport: Transport) -> Error {
