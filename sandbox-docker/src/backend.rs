@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::no_guest::Binary;
 use async_trait::async_trait;
 use sandbox_core::backend::{Attached, Images, Snapshots};
 use sandbox_core::{
-    Capabilities, Check, Error, ErrorKind, Filter, Network, Result, SandboxId, SandboxInfo, SandboxSpec, Swappable,
+    Capabilities, Check, Error, ErrorKind, Filter, Result, SandboxId, SandboxInfo, SandboxSpec, Swappable,
 };
+use sandbox_guest::Binary;
 
 use crate::config::{DockerConfig, Transport};
 use crate::daemon::Daemon;
@@ -125,8 +125,7 @@ impl Swappable for DockerBackend {
 
     async fn connect(&self, id: &SandboxId) -> Result<Attached> {
         let container = self.0.find(id).await?.ok_or_else(|| gone(id))?;
-        // Bringing back the list that it was made with would undo any narrowing since.
-        transport::open_existing(&self.0.daemon, &container, &Network::None).await
+        transport::open_existing(&self.0.daemon, &container, None).await
     }
 
     async fn list(&self, filter: &Filter) -> Result<Vec<SandboxInfo>> {

@@ -6,12 +6,11 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount,
     MountBindOptions, MountType, ResourcesUlimits,
 };
-use sandbox_core::{Error, ErrorKind, Result, Size, Workspace};
+use sandbox_core::{Error, ErrorKind, Network, Result, Size, Workspace};
 
 use crate::daemon::facts::Facts;
 use crate::kit::{ETC, GUEST_FILE, Kit};
 use crate::plan::Plan;
-use crate::record::NetworkMode;
 use crate::socket;
 use crate::volumes::{self, Purpose};
 
@@ -32,12 +31,12 @@ const SET_UP_CAPABILITIES: [&str; 6] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETG
 /// An inode takes about 1 KiB of memory that a tmpfs does not count against its size.
 const BYTES_PER_INODE: u64 = 8 << 10;
 
-fn kit_path(plan: &Plan<'_>) -> &'static str {
-    if plan.set_up { SET_UP_KIT } else { ETC }
+fn kit_path(set_up: bool) -> &'static str {
+    if set_up { SET_UP_KIT } else { ETC }
 }
 
-pub(crate) fn guest_path(plan: &Plan<'_>) -> String {
-    format!("{}/{GUEST_FILE}", kit_path(plan))
+pub(crate) fn guest_path(set_up: bool) -> String {
+    format!("{}/{GUEST_FILE}", kit_path(set_up))
 }
 
 /// The volumes that must belong to the commands' user.
@@ -58,7 +57,7 @@ pub(crate) fn own_volumes(plan: &Plan<'_>) -> Vec<Mount> {
 /// All but the first process, which the transport adds. `seed` is the container that holds [`own_volumes`], if one does.
 pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed: Option<&str>) -> ContainerCreateBody {
     let limits = plan.record.limits;
-    let open = plan.record.network == NetworkMode::Open;
+    let open = plan.record.network == Network::Open;
     let bytes = |size: Size| i64::try_from(size.as_bytes()).unwrap_or(i64::MAX);
     let strings = |texts: &[&str]| Some(texts.iter().map(|text| (*text).to_owned()).collect());
     let unseeded = if seed.is_some() { Vec::new() } else { own_volumes(plan) };
@@ -83,7 +82,7 @@ pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed:
         // A shared memory segment would otherwise keep its pages after its last user is killed.
         sysctls: Some(HashMap::from([("kernel.shm_rmid_forced".into(), "1".into())])),
         tmpfs: Some(tmpfs(plan, facts)),
-        mounts: Some(kit.mounts(kit_path(plan)).chain(binds(plan)).chain(unseeded).collect()),
+        mounts: Some(kit.mounts(kit_path(plan.set_up)).chain(binds(plan)).chain(unseeded).collect()),
         volumes_from: seed.map(|seed| vec![seed.to_owned()]),
         group_add: plan.socket.as_ref().map(|socket| vec![socket.group.to_string()]),
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
@@ -170,7 +169,7 @@ pub(crate) fn check_warnings(warnings: &[String]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use sandbox_core::{Network, SandboxSpec};
+    use sandbox_core::SandboxSpec;
     use serde_json::{Value, json};
 
     use super::*;

@@ -14,7 +14,6 @@ use crate::error::{failed, status};
 use crate::inventory::{self, Container, Image};
 use crate::kit::{Kit, seed};
 use crate::plan::Plan;
-use crate::record::NetworkMode;
 use crate::transport::{self, Opened};
 use crate::{container, names, remove};
 
@@ -75,7 +74,7 @@ impl Engine {
         }
         plan.record.transport = self.transport();
         let plan = &*plan;
-        if plan.record.network == NetworkMode::Allow && plan.record.transport != Transport::Guest {
+        if matches!(plan.record.network, Network::Allow(_)) && plan.record.transport != Transport::Guest {
             return Err(sandbox_core::Capability::AllowList.refused_by(names::BACKEND));
         }
         // Podman gives new volumes to the container's user by itself.
@@ -197,12 +196,11 @@ impl Engine {
     }
 
     async fn join(&self, holder: &Container, network: &Network) -> Result<Attached> {
-        if holder.record.as_ref().is_some_and(|record| record.network == NetworkMode::Open) && *network != Network::Open
-        {
+        if holder.record.as_ref().is_some_and(|record| record.network == Network::Open) && *network != Network::Open {
             let message =
                 "the sandbox with this key has an open network and the spec does not; destroy it, or use another key";
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
-        transport::open_existing(&self.daemon, holder, network).await
+        transport::open_existing(&self.daemon, holder, Some(network)).await
     }
 }

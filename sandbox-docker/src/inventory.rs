@@ -65,6 +65,18 @@ pub(crate) async fn container(daemon: &Daemon, reference: &str) -> Result<Option
     }
 }
 
+/// Whether a failure to reach a container is explained by its end, which the daemon notices a moment late.
+pub(crate) async fn has_ended(daemon: &Daemon, id: &str) -> bool {
+    for pause in [0, 20, 100, 400, 1500, 6000] {
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        match container(daemon, id).await {
+            Ok(Some(found)) if found.state != SandboxState::Stopped => {}
+            found => return found.is_ok(),
+        }
+    }
+    false
+}
+
 pub(crate) async fn containers(daemon: &Daemon, filter: &Filter) -> Result<Vec<Container>> {
     let labels = filter.labels().iter().map(|(name, value)| format!("{}={value}", docker_label(name)));
     let mut filters = json!({"name": [PREFIX]});

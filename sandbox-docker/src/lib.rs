@@ -17,7 +17,6 @@
 //! ```
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, unused_imports, reason = "the transports are not wired in yet")]
 
 mod backend;
 mod claim;
@@ -29,11 +28,11 @@ mod diagnose;
 mod error;
 mod exec;
 mod folder;
+mod guest;
 mod images;
 mod inventory;
 mod kit;
 mod names;
-mod no_guest;
 mod plan;
 mod record;
 mod remove;

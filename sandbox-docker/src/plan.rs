@@ -12,7 +12,7 @@ use crate::daemon::endpoint::Address;
 use crate::daemon::facts::Facts;
 use crate::error::{invalid, needs_consent};
 use crate::folder::{Folder, User};
-use crate::record::{self, NetworkMode, Record, milliseconds};
+use crate::record::{self, Record, milliseconds};
 use crate::socket::{self, Socket};
 
 /// A sandbox or a set-up run, ready to be made.
@@ -46,7 +46,7 @@ impl<'a> Plan<'a> {
             claim: Claim::now().to_string(),
             transport: Transport::Guest,
             user: if set_up { User::ROOT } else { folder.as_ref().map_or(User::SANDBOX, |folder| folder.user) },
-            network: NetworkMode::of(&spec.network),
+            network: spec.network.clone(),
             limits: limits(spec.limits, config, facts)?,
             host_folder: folder.is_some(),
             detached: spec.detached,

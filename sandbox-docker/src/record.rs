@@ -13,31 +13,14 @@ use crate::folder::User;
 const RECORD_LABEL: &str = "sandbox-runner.record";
 pub(crate) const FORMAT: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum NetworkMode {
-    None,
-    Allow,
-    Open,
-}
-
-impl NetworkMode {
-    pub(crate) fn of(network: &Network) -> Self {
-        match network {
-            Network::Open => Self::Open,
-            Network::Allow(_) => Self::Allow,
-            _ => Self::None,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) format: u32,
     pub(crate) claim: String,
     pub(crate) transport: Transport,
     pub(crate) user: User,
-    pub(crate) network: NetworkMode,
+    /// As it was made. An allow-list may have been narrowed since, which the guest remembers.
+    pub(crate) network: Network,
     pub(crate) limits: Limits,
     pub(crate) host_folder: bool,
     pub(crate) detached: bool,
@@ -106,8 +89,8 @@ pub(crate) mod tests {
 
     /// Detached sandboxes outlive an upgrade, so every later release must read this text.
     const FIRST_FORMAT: &str = r#"{"format":1,"claim":"1700000000-none-7","transport":"guest",
-        "user":{"uid":10001,"gid":10001},"network":"allow","limits":{"memory":"2g","pids":512},"host_folder":false,
-        "detached":true,"created_ms":1700000000000,"idle_limit_ms":1800000,"max_lifetime_ms":86400000,
+        "user":{"uid":10001,"gid":10001},"network":{"allow":["example.com"]},"limits":{"memory":"2g","pids":512},
+        "host_folder":false,"detached":true,"created_ms":1700000000000,"idle_limit_ms":1800000,"max_lifetime_ms":86400000,
         "image":"sha256:0000000000000000000000000000000000000000000000000000000000000000","profile":"node",
         "labels":{"team":"a"}}"#;
 

@@ -8,10 +8,12 @@ use crate::config::Transport;
 use crate::daemon::{Daemon, Upgraded};
 use crate::error::{failed, gone};
 use crate::exec::{self, ExecInstance};
+use crate::guest::{self, Line};
 use crate::inventory::{self, Container};
-use crate::names;
 use crate::plan::{self, Plan};
-use crate::record::{NetworkMode, Record};
+use crate::record::Record;
+use crate::{names, remove};
+use sandbox_guest::Client;
 
 /// What a new container turned out to be.
 pub(crate) enum Opened {
@@ -22,10 +24,10 @@ pub(crate) enum Opened {
 
 /// Sets the entrypoint. The image's own command is then not used.
 pub(crate) fn set_first_process(plan: &Plan<'_>, body: &mut ContainerCreateBody) {
-    if plan.record.transport == Transport::Exec {
-        return exec::set_first_process(&plan.record, plan.set_up, body);
+    match plan.record.transport {
+        Transport::Guest => guest::set_first_process(&plan.record, plan.set_up, body),
+        Transport::Exec => exec::set_first_process(&plan.record, plan.set_up, body),
     }
-    body.entrypoint = Some(vec![crate::container::guest_path(plan)]);
 }
 
 /// Holds the container's standard streams. Done before the start, it misses nothing.
@@ -36,15 +38,23 @@ pub(crate) async fn attach(daemon: &Daemon, container: &str) -> Result<Upgraded>
 
 /// Opens a container that has just been started with `stream` attached.
 pub(crate) async fn open_new(daemon: &Daemon, container: &str, plan: &Plan<'_>, stream: Upgraded) -> Result<Opened> {
-    if plan.record.transport == Transport::Exec {
-        let env = if plan.set_up { plan.environment() } else { Env::default() };
-        return Ok(Opened::Ready(Box::new(open_exec(daemon, container, &plan.record, Some(stream), env).await?)));
-    }
-    Err(no_transport(plan.record.transport))
+    let (record, env) = (&plan.record, if plan.set_up { plan.environment() } else { Env::default() });
+    let attached = match record.transport {
+        Transport::Exec => open_exec(daemon, container, record, Some(stream), env).await?,
+        Transport::Guest => {
+            let client = Line::new(daemon, container, record).connect(Some(stream), &record.network, env).await?;
+            if !client.report().failed_checks.is_empty() {
+                client.close().await;
+                return Ok(Opened::GuestUnfit(client.report().failed_checks.join("; ")));
+            }
+            describe_guest(daemon, container, record, client)?
+        }
+    };
+    Ok(Opened::Ready(Box::new(attached)))
 }
 
-/// Opens a sandbox that any process made. `network` counts only if it has an allow-list.
-pub(crate) async fn open_existing(daemon: &Daemon, container: &Container, _network: &Network) -> Result<Attached> {
+/// Opens a sandbox that any process made. If it has an allow-list, `asked` takes the place of the one it was made with.
+pub(crate) async fn open_existing(daemon: &Daemon, container: &Container, asked: Option<&Network>) -> Result<Attached> {
     let id = names::sandbox_id(&daemon.facts, &container.id)?;
     let record = container.sandbox().ok_or_else(|| {
         Error::new(ErrorKind::Corrupt, format!("{id} was not made by this release; upgrade, or destroy it"))
@@ -65,10 +75,10 @@ pub(crate) async fn open_existing(daemon: &Daemon, container: &Container, _netwo
     }
     let opened = match record.transport {
         Transport::Exec => open_exec(daemon, &container.id, record, None, Env::default()).await,
-        Transport::Guest => Err(no_transport(record.transport)),
+        Transport::Guest => rejoin_guest(daemon, &container.id, record, asked).await,
     };
     match opened {
-        Err(_) if has_ended(daemon, &container.id).await => Err(gone(&id)),
+        Err(_) if inventory::has_ended(daemon, &container.id).await => Err(gone(&id)),
         opened => opened,
     }
 }
@@ -83,32 +93,42 @@ async fn open_exec(
 ) -> Result<Attached> {
     let instance = ExecInstance::open(daemon.clone(), container, held, record.user, env).await?;
     let counts_oom_kills = instance.counts_oom_kills;
-    let mut attached = describe(daemon, container, record, instance)?;
-    if !counts_oom_kills {
-        attached.capabilities = attached.capabilities.without(Capability::OomReport);
+    describe(daemon, container, record, counts_oom_kills, instance)
+}
+
+async fn rejoin_guest(daemon: &Daemon, container: &str, record: &Record, asked: Option<&Network>) -> Result<Attached> {
+    let network = match (&record.network, asked) {
+        (Network::Allow(_), Some(Network::Allow(rules))) => Network::Allow(rules.clone()),
+        (Network::Allow(_), Some(Network::None)) => Network::Allow(Vec::new()),
+        (made_with, _) => made_with.clone(),
+    };
+    let client = Line::new(daemon, container, record).connect(None, &network, Env::default()).await?;
+    if !client.report().failed_checks.is_empty() {
+        // Its maker is about to replace it, or died before it could.
+        client.close().await;
+        remove::container(daemon, container).await?;
+        return Err(gone(&names::sandbox_id(&daemon.facts, container)?));
     }
-    Ok(attached)
+    describe_guest(daemon, container, record, client)
 }
 
-fn no_transport(transport: Transport) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("this build has no {transport:?} transport"))
+fn describe_guest(daemon: &Daemon, container: &str, record: &Record, client: Client) -> Result<Attached> {
+    let counts_oom_kills = client.report().oom_counter;
+    describe(daemon, container, record, counts_oom_kills, client)
 }
 
-/// Whether a failure to open a container is explained by its end, which the daemon notices a moment late.
-async fn has_ended(daemon: &Daemon, container: &str) -> bool {
-    for pause in [0, 50, 250, 1000] {
-        tokio::time::sleep(std::time::Duration::from_millis(pause)).await;
-        match inventory::container(daemon, container).await {
-            Ok(Some(found)) if found.state != SandboxState::Stopped => {}
-            found => return found.is_ok(),
-        }
-    }
-    false
-}
-
-fn describe(daemon: &Daemon, container: &str, record: &Record, instance: impl Instance) -> Result<Attached> {
+fn describe(
+    daemon: &Daemon,
+    container: &str,
+    record: &Record,
+    counts_oom_kills: bool,
+    instance: impl Instance,
+) -> Result<Attached> {
     let mut capabilities = plan::capabilities(&daemon.facts, record.transport);
-    if record.network != NetworkMode::Allow {
+    if !counts_oom_kills {
+        capabilities = capabilities.without(Capability::OomReport);
+    }
+    if record.network == Network::Open {
         capabilities = capabilities.without(Capability::NetworkUpdate);
     }
     let info = record.info(names::sandbox_id(&daemon.facts, container)?, SandboxState::Running);

@@ -6,9 +6,11 @@ use sandbox_core::testing::{Suite, Target};
 use sandbox_core::{Runner, SandboxSpec};
 use sandbox_docker::{DockerBackend, DockerConfig, Transport};
 
-fn target(name: &str, transport: Transport, image: &'static str) -> Target {
+fn target(name: &str, transport: Option<Transport>, image: &'static str) -> Target {
     let open = move || async move {
-        let runner = Runner::new(DockerBackend::new(DockerConfig::new().transport(transport)).await?);
+        let config = transport.into_iter().fold(DockerConfig::new(), DockerConfig::transport);
+        let config = std::env::var("SANDBOX_TEST_DOCKER_RUNTIME").into_iter().fold(config, DockerConfig::runtime);
+        let runner = Runner::new(DockerBackend::new(config).await?);
         let daemon = bollard::Docker::connect_with_defaults().expect("a Docker daemon");
         let found = daemon.inspect_image(&format!("sandbox-runner-test:{image}")).await.expect("the test image");
         Ok((runner, SandboxSpec::new().image(found.id.unwrap_or_default().parse()?)))
@@ -18,7 +20,9 @@ fn target(name: &str, transport: Transport, image: &'static str) -> Target {
 
 fn main() -> ExitCode {
     Suite::new()
-        .target(target("exec", Transport::Exec, "debian"))
-        .target(target("exec", Transport::Exec, "busybox"))
+        .target(target("guest", Some(Transport::Guest), "debian"))
+        .target(target("guest", Some(Transport::Guest), "busybox"))
+        .target(target("exec", Some(Transport::Exec), "debian"))
+        .target(target("exec", Some(Transport::Exec), "busybox"))
         .run()
 }

@@ -25,7 +25,7 @@ use self::dial::Dialler;
 pub(crate) use self::dial::group_of;
 use self::endpoint::{Endpoint, Environment};
 use self::facts::{ApiVersion, Facts};
-pub(crate) use self::stream::{Attached, Complaints, Upgraded};
+pub(crate) use self::stream::{Attached, Upgraded};
 use crate::config::DockerConfig;
 use crate::error::failed;
 

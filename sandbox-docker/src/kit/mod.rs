@@ -13,13 +13,13 @@ pub(crate) mod seed;
 
 use std::time::{Duration, SystemTime};
 
-use crate::no_guest::Binary;
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, VolumeCreateRequest};
 use bollard::query_parameters::{CreateContainerOptions, DownloadFromContainerOptions, UploadToContainerOptions};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use sandbox_core::util::{random_hex, sha256_hex};
 use sandbox_core::{Error, ErrorKind, Result};
+use sandbox_guest::Binary;
 
 use self::archive::{Archive, Downloaded};
 use crate::container::{HOSTNAME, OWN_MOUNTS};
