@@ -11,7 +11,11 @@ const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 const FLAGS: &str = "--edition=2024 --crate-name=sandbox_guest --cap-lints=allow \
     -Copt-level=z -Clto=fat -Ccodegen-units=1 -Cpanic=abort -Cstrip=symbols";
 /// Position-dependent code is smaller, and has no relocations to dirty its pages.
-const STATIC: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
+/// Under `no_backtraces` the guest replaces a function of the unwinder, which the linker has to allow.
+const STATIC: &str = "-Ctarget-feature=+crt-static -Crelocation-model=static --cfg=no_backtraces \
+    -Clink-arg=-zmuldefs";
+/// Needs no C toolchain, so it also works on a Mac.
+const SELF_CONTAINED: &str = "-Clinker=rust-lld -Clink-self-contained=yes";
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_default()
@@ -27,11 +31,16 @@ fn library(target: &str) -> Option<PathBuf> {
     Some(PathBuf::from(String::from_utf8(output.stdout).ok()?.trim_end())).filter(|folder| folder.is_dir())
 }
 
-fn compile(target: &str, flags: &[&str], output: &Path) -> Result<(), String> {
+fn compile(target: &str, flags: &str, output: &Path) -> Result<(), String> {
     let mut command = rustc();
-    command.args(FLAGS.split_whitespace()).args(["--target", target]).args(flags).arg("-o").arg(output);
+    command
+        .args(FLAGS.split_whitespace())
+        .args(["--target", target])
+        .args(flags.split_whitespace())
+        .arg("-o")
+        .arg(output);
     if target == variable("TARGET")
-        && !flags.iter().any(|flag| flag.starts_with("-Clinker="))
+        && !flags.contains("-Clinker=")
         && let Ok(linker) = env::var("RUSTC_LINKER")
     {
         command.arg(format!("-Clinker={linker}"));
@@ -53,8 +62,8 @@ fn build(architecture: &str, output: &Path) -> (bool, Option<String>) {
     let (musl, gnu) = (format!("{architecture}-unknown-linux-musl"), format!("{architecture}-unknown-linux-gnu"));
     let is_native = variable("CARGO_CFG_TARGET_OS") == "linux" && variable("CARGO_CFG_TARGET_ARCH") == architecture;
     let mut obstacle = format!("the target {musl} was not installed");
-    let with_lld = [&STATIC[..], &["-Clinker=rust-lld", "-Clink-self-contained=yes"]].concat();
-    for (target, flags, wanted) in [(&musl, &with_lld[..], true), (&gnu, &STATIC, is_native || gnu == variable("HOST"))]
+    let with_lld = format!("{STATIC} {SELF_CONTAINED}");
+    for (target, flags, wanted) in [(&musl, &with_lld[..], true), (&gnu, STATIC, is_native || gnu == variable("HOST"))]
     {
         if wanted && library(target).is_some() {
             match compile(target, flags, output) {
@@ -63,10 +72,11 @@ fn build(architecture: &str, output: &Path) -> (bool, Option<String>) {
             }
         }
     }
-    (is_native && compile(&variable("TARGET"), &[], output).is_ok(), Some(obstacle))
+    (is_native && compile(&variable("TARGET"), "", output).is_ok(), Some(obstacle))
 }
 
 fn main() {
+    println!("cargo::rustc-check-cfg=cfg(no_backtraces)");
     println!("cargo::rerun-if-changed=guest");
     println!("cargo::rerun-if-changed=src/wire.rs");
     // `rustup target add` changes this list, and should bring a new guest with it.

@@ -48,6 +48,14 @@ extern "C" fn main(count: std::ffi::c_int, arguments: *const *const std::ffi::c_
     1
 }
 
+/// Stands in for the unwinder's stack walk, the only way into `std`'s reader of debug information. A stripped program
+/// has no use for that reader, and without its 200 KB the guest fits in a Kubernetes ConfigMap.
+#[cfg(no_backtraces)]
+#[unsafe(no_mangle)]
+extern "C" fn _Unwind_Backtrace(_visit: *const u8, _state: *mut u8) -> std::ffi::c_int {
+    0
+}
+
 #[cfg(not(target_os = "linux"))]
 fn main() -> std::process::ExitCode {
     eprintln!("sandbox-guest: this program runs only on Linux");

@@ -50,6 +50,7 @@ pub(crate) const RLIMIT_NPROC: c_int = 6;
 pub(crate) const RLIMIT_NOFILE: c_int = 7;
 pub(crate) const TIOCSCTTY: c_long = 0x540E;
 const SOL_SOCKET: c_int = 1;
+const MSG_NOSIGNAL: c_int = 0x4000;
 const SCM_RIGHTS: c_int = 1;
 const SYS_IOCTL: c_long = if ARM { 29 } else { 16 };
 const SYS_RT_SIGACTION: c_long = if ARM { 134 } else { 13 };
@@ -237,7 +238,7 @@ pub(crate) fn send_with(socket: &impl AsRawFd, bytes: &[u8], fds: &[RawFd]) -> R
         flags: 0,
     };
     // SAFETY: the header points at `bytes` and `rights`, which outlive the call.
-    checked(unsafe { sendmsg(socket.as_raw_fd(), &message, 0) })
+    checked(unsafe { sendmsg(socket.as_raw_fd(), &message, MSG_NOSIGNAL) })
 }
 
 /// Like [`read`], and appends the descriptors that came along.

@@ -3,4 +3,9 @@
 #![cfg(target_os = "linux")]
 
 mod commands;
+mod confined;
+mod files;
+mod lifetime;
+mod network;
+mod protocol;
 mod support;
