@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, fmt, io::Read};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 use toml::Spanned;
 
 use super::{Actor, Base, Catalog, Profile, ProfileForm, ProfileId, dockerfile, form::FIELDS, validate};
-use crate::{Error, ErrorKind, Problem, Result};
+use crate::{Error, ErrorKind, Problem, Result, util::excerpt};
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: &str = "1";
 
 /// A file of profiles that has been read. [`Catalog::import`] checks what it says.
 ///
@@ -42,7 +42,7 @@ struct Entry {
 #[serde(deny_unknown_fields)]
 struct Document {
     #[serde(rename = "version")]
-    _version: Option<u32>,
+    _version: Option<IgnoredAny>,
     #[serde(default)]
     profiles: BTreeMap<Spanned<String>, BTreeMap<Spanned<String>, toml::Value>>,
 }
@@ -50,7 +50,7 @@ struct Document {
 /// Read first and alone, so that a later format is not reported as a list of unknown keys.
 #[derive(Deserialize)]
 struct Header {
-    version: Option<Spanned<u32>>,
+    version: Option<Spanned<IgnoredAny>>,
 }
 
 /// What an import does to one profile.
@@ -101,14 +101,22 @@ impl ProfileFile {
         let line_ends: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let line_at = |offset: usize| 1 + line_ends.partition_point(|end| *end < offset);
         let malformed = |error: toml::de::Error| {
-            let message = format!("{}; this must be TOML with a [profiles.ID] table for each profile", error.message());
-            fault(line_at(error.span().map_or(0, |span| span.start)), message)
+            let line = line_at(error.span().map_or(0, |span| span.start));
+            let remedy = match text.lines().nth(line - 1).is_some_and(|line| line.contains('\u{a0}')) {
+                true => "the line has a no-break space, so type a plain one",
+                false => "this must be TOML with a [profiles.ID] table for each profile",
+            };
+            fault(line, format!("{}; {remedy}", error.message()))
         };
 
         let Header { version } = toml::from_str(&text).map_err(malformed)?;
-        if let Some(version) = version.filter(|version| *version.get_ref() != FORMAT_VERSION) {
-            let message = format!("this release reads version {FORMAT_VERSION}, not {}; upgrade it", version.get_ref());
-            return Err(fault(line_at(version.span().start), message));
+        if let Some(version) = version {
+            let written = text[version.span()].trim_matches(['"', '\'']);
+            if written != FORMAT_VERSION {
+                let message =
+                    format!("this release reads version {FORMAT_VERSION}, not {}; upgrade it", excerpt(written));
+                return Err(fault(line_at(version.span().start), message));
+            }
         }
         let Document { profiles, .. } = toml::from_str(&text).map_err(malformed)?;
         let mut entries = Vec::new();

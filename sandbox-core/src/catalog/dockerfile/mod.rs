@@ -100,6 +100,9 @@ fn decode(bytes: &[u8]) -> Result<&str, Problem> {
     }
     let text = str::from_utf8(bytes)
         .map_err(|error| problem(line_at(error.valid_up_to()), "the text is not UTF-8; save the file as UTF-8"))?;
+    if !text.contains('\n') && text.trim_end().contains('\r') {
+        return Err(problem(1, "the lines end in CR alone, so builders see one line; save the file with LF or CRLF"));
+    }
     match text.find('\0') {
         Some(offset) => Err(problem(line_at(offset), "the text has a NUL byte; save the file as plain UTF-8")),
         None => Ok(text),

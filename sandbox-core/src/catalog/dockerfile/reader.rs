@@ -1,5 +1,7 @@
 //! Cuts a Dockerfile into instructions by BuildKit's rules.
 
+use serde::{Deserialize, de::IgnoredAny};
+
 use super::heredoc;
 use crate::util::excerpt;
 
@@ -38,6 +40,10 @@ pub(super) fn instructions(text: &str) -> Vec<Instruction> {
         instruction.ends_in_escaped_backslash = last.trim_end_matches([' ', '\t']).ends_with('\\');
         if takes_heredocs(&instruction) {
             match skip_heredocs(&joined, &mut lines.by_ref().map(|(_, line)| line)) {
+                Ok(true) if starts_with_json_array(&instruction.arguments) => {
+                    let fault = "builders disagree on a heredoc after a JSON array; write the command in one form";
+                    instruction.fault = Some(fault.into());
+                }
                 Ok(any) => instruction.has_heredoc = any,
                 Err(fault) => instruction.fault = Some(fault),
             }
@@ -60,6 +66,13 @@ pub(super) fn directives(text: &str) -> impl Iterator<Item = (usize, String)> {
             (is_name && !value.is_empty()).then(|| (number, name.to_ascii_lowercase()))
         },
     )
+}
+
+/// The lines whose `\` is followed by more than one CR. Older parsers drop only one, and see no continuation.
+pub(super) fn unclear_continuations(text: &str) -> impl Iterator<Item = usize> {
+    let is_unclear =
+        |line: &str| line.ends_with("\r\r") && line.trim_end().ends_with('\\') && !is_blank_or_comment(line);
+    (1..).zip(text.split('\n')).filter(move |(_, line)| is_unclear(line)).map(|(number, _)| number)
 }
 
 fn physical_lines(text: &str) -> impl Iterator<Item = &str> {
@@ -127,13 +140,18 @@ fn takes_heredocs(instruction: &Instruction) -> bool {
         && serde_json::from_str::<Vec<String>>(&instruction.arguments).is_err()
 }
 
+/// Older parsers ignore whatever follows the array, so they would read a heredoc's body as instructions.
+fn starts_with_json_array(arguments: &str) -> bool {
+    arguments.starts_with('[') && IgnoredAny::deserialize(&mut serde_json::Deserializer::from_str(arguments)).is_ok()
+}
+
 /// Consumes the bodies of the heredocs that `joined` opens, and says whether there were any.
 fn skip_heredocs<'a>(joined: &str, lines: &mut impl Iterator<Item = &'a str>) -> Result<bool, String> {
     let heredocs = heredoc::opened_by(joined)?;
     for heredoc in &heredocs {
         if !lines.any(|line| heredoc.ends_at(line)) {
             return Err(format!(
-                "the heredoc never ends; close it with a line that holds only {}",
+                "the heredoc never ends; close it with a line of only {}, and no space around it",
                 excerpt(&heredoc.name)
             ));
         }

@@ -51,6 +51,10 @@ pub(super) fn check(text: &str) -> Findings {
             _ => {}
         }
     }
+    for line in reader::unclear_continuations(text) {
+        checker.line = line;
+        checker.refuse("the line ends in two carriage returns; save the file with LF or CRLF");
+    }
     let instructions = reader::instructions(text);
     let has_from = instructions.iter().any(|instruction| instruction.keyword == "FROM");
     // Without any FROM, one message says so, and not one for each instruction.
@@ -95,6 +99,9 @@ impl Checker {
             "ONBUILD" => return self.refuse("ONBUILD is not allowed; write the instruction itself"),
             "ARG" | "CMD" | "COPY" | "ENTRYPOINT" | "ENV" | "EXPOSE" | "FROM" | "HEALTHCHECK" | "LABEL"
             | "MAINTAINER" | "RUN" | "SHELL" | "STOPSIGNAL" | "USER" | "VOLUME" | "WORKDIR" => {}
+            _ if keyword.contains(char::is_whitespace) => {
+                return self.refuse("a no-break or other special space follows the instruction; type a plain one");
+            }
             _ => {
                 return self.refuse(format!(
                     "{} is not an instruction; correct it, or end the line before it with `\\` to continue that one",

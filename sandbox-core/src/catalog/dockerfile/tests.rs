@@ -63,6 +63,8 @@ fn ways_around_the_rules_are_refused() {
         "\u{a0}ADD a b",
         "ADD\x0ba b",
         "RUN cat <<A <<B\nA",
+        "RUN [\"a\"] <<EOF\nADD a b\nEOF",
+        "RUN a \\\r\r\nADD a b",
         "RUN echo ${A:-\" <<X \"}",
         "RUN cat ${A%b} <<EOF\nADD a b\nEOF",
         "RUN echo a<< <<EOF\nADD a b\nEOF",
@@ -92,6 +94,7 @@ fn only_a_real_heredoc_hides_the_lines_after_it() {
     }
     for (opener, end) in [
         ("RUN 3<<EOF cat", "EOF"),
+        ("RUN [ \"$A\" = b ] || cat <<EOF", "EOF"),
         ("RUN <<-\"E F\"", "\t\tE F"),
         ("RUN cat <<\\EOF >${HOME}/a", "EOF"),
         ("RUN <<A cat \\\n  && cat <<B", "A\nONBUILD x\nB"),
@@ -107,6 +110,15 @@ fn size_and_encoding_are_checked() {
     assert!(Dockerfile::parse(full + "x").unwrap_err().to_string().contains("16 KiB"));
     assert_eq!(faulty_lines(b"FROM a\nRUN \xff\n"), [2]);
     assert_eq!(faulty_lines(b"FROM a\n\nRUN \0\n"), [3]);
+}
+
+#[test]
+fn invisible_faults_are_named() {
+    for (text, cause) in
+        [("# a\rFROM a\r", "CR alone"), ("FROM a\nRUN\u{a0}a\n", "no-break"), ("FROM a\nRUN <<E\nE \n", "no space")]
+    {
+        assert!(Dockerfile::parse(text).unwrap_err().to_string().contains(cause), "{text:?}");
+    }
 }
 
 #[test]

@@ -34,7 +34,11 @@ async fn faulty_lines(text: &str) -> Vec<usize> {
 
 #[tokio::test]
 async fn a_file_as_people_save_it_reads_as_the_clean_one() {
-    let respelt = FILE.replace("\"2g\"", "\"2G\"").replace("512m", "512MiB").replace("cpus = \"2\"", "cpus = 2");
+    let respelt = FILE
+        .replace("version = 1", "version = '1'")
+        .replace("\"2g\"", "\"2G\"")
+        .replace("512m", "512MiB")
+        .replace("cpus = \"2\"", "cpus = 2");
     for text in [FILE.to_owned(), format!("\u{feff}{}", respelt.replace('\n', "\r\n"))] {
         assert_eq!(imported(&text).await.unwrap().export(&[]).await.unwrap(), FILE);
     }
@@ -50,6 +54,7 @@ async fn faults_have_the_lines_of_the_file() {
     assert_eq!(faulty_lines("\n[profiles.a]\nbase = node").await, [3]);
     assert_eq!(faulty_lines("\n[profiles.standard]\nbase = \"node\"").await, [2]);
     assert_eq!(faulty_lines("[profiles.a]\nid = \"b\"").await, [2]);
+    assert!(imported("version =\u{a0}1").await.unwrap_err().to_string().contains("no-break space"));
     assert_eq!(faulty_lines("\nversion = 2\nnews = 1").await, [2]);
 }
 
