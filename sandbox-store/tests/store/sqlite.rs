@@ -5,8 +5,8 @@ use std::{
 };
 
 use sandbox_core::{
-    ErrorKind, Result,
-    catalog::{Actor, AuditKind, Base, Catalog, CatalogConfig, ProfileForm},
+    Cpus, ErrorKind, Result, Size,
+    catalog::{Actor, AuditKind, Base, BuildOutcome, Catalog, CatalogConfig, ProfileForm, Source},
 };
 use sandbox_store::SqliteCatalogStore;
 use tokio::{
@@ -142,4 +142,38 @@ async fn a_later_foreign_or_damaged_file_is_refused_and_untouched() {
         assert!(error.kind() == ErrorKind::Corrupt && error.to_string().contains(path.to_str().unwrap()), "{error}");
         assert_eq!(std::fs::read(&path).unwrap(), before);
     }
+}
+
+/// The file was written by the first release, and is never made again: every later one must read it.
+#[tokio::test]
+async fn a_catalogue_of_format_1_opens_with_everything_in_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("catalog.db");
+    std::fs::write(&path, include_bytes!("../data/catalog-1.db")).unwrap();
+    let catalog = open(&path).await.unwrap();
+
+    let reports = ProfileForm::new("reports").name("Отчёты").description("Turns PDFs into text").toolchains(["python"]);
+    let reports =
+        reports.base(Base::Python).packages(["make", "poppler-utils"]).cache_env("MPLCONFIGDIR", "/cache/mpl");
+    let reports = reports.memory(Size::gib(1)).cpus(Cpus::millis(500)).scratch_size(Size::mib(256));
+    let reports = reports.tmp_size(Size::mib(32)).shm_size(Size::mib(16)).unset("docker_socket");
+    assert_eq!(catalog.get("reports").await.unwrap().to_form(), reports);
+    assert_eq!(catalog.get("node").await.unwrap().memory, Some(Size::gib(3)));
+    assert!(catalog.resolve("browser-e2e").await.unwrap().details().image.is_some());
+
+    let (tools, external) = (catalog.get("tools").await.unwrap(), catalog.get("external").await.unwrap());
+    let dockerfile_override = "FROM fixture-base\nRUN echo made >/a\n".to_owned();
+    assert_eq!(tools.source, Source::Dockerfile { dockerfile_override });
+    assert!(tools.docker_socket && tools.published.is_some() && tools.published == external.image);
+    assert!(!catalog.status(tools).await.outdated);
+    let builds = catalog.builds("tools", 10).await.unwrap().into_iter().map(|event| event.build.unwrap().outcome);
+    assert!(builds.eq([BuildOutcome::Succeeded, BuildOutcome::Failed]));
+
+    use AuditKind::*;
+    let kinds: Vec<_> = catalog.audit(4, 12).await.unwrap().iter().map(|event| event.kind).collect();
+    assert_eq!(
+        kinds,
+        [Updated, Built, Created, Created, BuildFailed, Updated, Built, Pushed, Created, Pulled, Created, Deleted]
+    );
+    catalog.delete(&Actor::writer("writer"), "reports", None).await.unwrap();
 }
