@@ -4,6 +4,7 @@
 mod doctor;
 mod manage;
 mod print;
+mod profile;
 mod run;
 mod select;
 mod signals;
@@ -35,6 +36,8 @@ enum Action {
     Run(run::RunArgs),
     /// Open a shell in a fresh sandbox, or in a detached one
     Shell(run::ShellArgs),
+    /// Keep the catalogue of environments, and build their images
+    Profile(Box<profile::Args>),
     /// Say what works on this machine, and how to mend the rest
     Doctor(doctor::Args),
     /// List sandboxes
@@ -55,6 +58,7 @@ impl Action {
         match self {
             Self::Run(args) => run::run(args).await,
             Self::Shell(args) => run::shell(args).await,
+            Self::Profile(args) => profile::run(*args).await,
             Self::Doctor(args) => doctor::run(args).await,
             Self::Ps(args) => manage::ps(args).await,
             Self::Rm(args) => manage::rm(args).await,

@@ -1,0 +1,4 @@
+//! The `sandbox` command, as its users run it.
+#![cfg(unix)]
+
+mod profile;
