@@ -11,14 +11,14 @@ const SUBREAPER: u8 = 1;
 const DESCRIPTORS: u8 = 2;
 const CREDENTIALS: u8 = 4;
 
-/// Hardens this process and returns what does not hold for it.
-pub(crate) fn harden_and_test() -> Vec<&'static [u8]> {
+/// Hardens this process and returns what does not hold for it. If `proven`, the checks that fork are left out.
+pub(crate) fn harden_and_test(proven: bool) -> Vec<&'static [u8]> {
     sys::set_flag(sys::PR_SET_DUMPABLE, 0);
     sys::set_flag(sys::PR_SET_CHILD_SUBREAPER, 1);
     let own = sys::getpid();
     let filtered = sys::set_flag(sys::PR_SET_NO_NEW_PRIVS, 1) && forbid_prlimit(own);
     let own_proc = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*own.to_string());
-    let passed = in_child(|| probe(own));
+    let passed = if proven { SUBREAPER | DESCRIPTORS | CREDENTIALS } else { in_child(|| probe(own)) };
     let checks = [
         (own == 1, "the guest is not PID 1"),
         (own_proc, "/proc does not show the sandbox's own processes"),

@@ -22,6 +22,7 @@ pub(crate) struct Options {
     pub(crate) listen_fd: Option<RawFd>,
     pub(crate) process_limit: Option<u64>,
     pub(crate) no_stdio: bool,
+    pub(crate) proven: bool,
 }
 
 impl Options {
@@ -55,6 +56,7 @@ impl Options {
             "--listen-fd" => self.listen_fd = Some(descriptor?),
             "--process-limit" => self.process_limit = Some(number?),
             "--no-stdio" => self.no_stdio = true,
+            "--proven" => self.proven = true,
             _ => return None,
         }
         Some(())

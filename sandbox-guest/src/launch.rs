@@ -89,6 +89,11 @@ impl Launch {
         self.flag("--no-stdio".to_owned())
     }
 
+    /// Leaves out the self-test's three forks, for a guest started just as one that has passed on this kernel.
+    pub fn proven(self) -> Self {
+        self.flag("--proven".to_owned())
+    }
+
     /// Sets `RLIMIT_NPROC` for itself and every command.
     pub fn process_limit(self, limit: u32) -> Self {
         self.flag(format!("--process-limit={limit}"))

@@ -131,7 +131,7 @@ impl Guest {
             sys::dup2(null.as_raw_fd(), 0);
             sys::dup2(null.as_raw_fd(), 1);
         }
-        let failed_checks = defence::harden_and_test();
+        let failed_checks = defence::harden_and_test(options.proven);
         let base = Base::capture(&options.hidden_variables);
         sys::setrlimit(sys::RLIMIT_NOFILE, &[base.descriptor_limit[1]; 2]);
         if options.process_limit.is_some_and(|limit| sys::setrlimit(sys::RLIMIT_NPROC, &[limit; 2]) < 0) {

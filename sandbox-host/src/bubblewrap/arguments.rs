@@ -61,7 +61,6 @@ pub(crate) fn arguments(policy: &Policy, tmpfs_size: Option<u64>) -> Vec<OsStrin
     for path in masks.into_iter().chain((!root_is_visible).then_some(root)) {
         list.option("--remount-ro", &[path]);
     }
-    list.option("--chdir", &[&policy.workspace]);
     list.0
 }
 
@@ -104,7 +103,7 @@ mod tests {
             --unshare-net --dev /dev --proc /proc --tmpfs /tmp --ro-bind /usr /usr --bind /w /w \
             --ro-bind /dev/null /w/.env --ro-bind /w/.git /w/.git --bind /w/a /w/a --bind /w/a/b /w/a/b \
             --tmpfs /w/a/b/keys --ro-bind /w/a/b/keys/public /w/a/b/keys/public --symlink usr/bin /bin \
-            --remount-ro /w/a/b/keys --remount-ro / --chdir /w";
+            --remount-ro /w/a/b/keys --remount-ro /";
         assert_eq!(arguments(&policy, None).join(" ".as_ref()), expected);
     }
 }

@@ -15,7 +15,7 @@ use sandbox_core::{Error, ErrorKind, Result};
 use sandbox_guest::{Binary, Client, ClientConfig, OomCounter, Transport};
 use tokio::sync::watch;
 
-use crate::host::{Site, blocking};
+use crate::host::{Purpose, Site, blocking};
 use crate::launch::{self, Launch};
 use crate::linux::{sealed_file, seccomp};
 use crate::state::janitor::Until;
@@ -71,11 +71,12 @@ impl Bubblewrap {
     }
 
     /// Starts bubblewrap. This blocks, but not for the set-up.
-    pub(crate) fn launch(&self, site: Arc<Site>) -> Result<Starting> {
-        self.try_launch(site).map_err(|error| Error::io(format_args!("cannot start {}", self.program.display()), error))
+    pub(crate) fn launch(&self, site: Arc<Site>, purpose: Purpose) -> Result<Starting> {
+        self.try_launch(site, purpose)
+            .map_err(|error| Error::io(format_args!("cannot start {}", self.program.display()), error))
     }
 
-    fn try_launch(&self, site: Arc<Site>) -> io::Result<Starting> {
+    fn try_launch(&self, site: Arc<Site>, purpose: Purpose) -> io::Result<Starting> {
         let (stream, theirs) = UnixStream::pair()?;
         let (errors, errors_in) = launch::pipe()?;
         // The filter is smaller than any pipe, so this write does not wait for a reader.
@@ -85,6 +86,10 @@ impl Bubblewrap {
 
         let mut descriptors = vec![filter.as_fd(), self.guest.as_fd()];
         let mut guest = sandbox_guest::Launch::new();
+        // There is no backend unless the guest of its probe passed the whole self-test.
+        if purpose == Purpose::Work {
+            guest = guest.proven();
+        }
         if let Some(counter) = &cgroups.oom_counter {
             guest = guest.oom_counter(OomCounter::Fd(FILTER + descriptors.len() as i32));
             descriptors.push(counter.as_fd());
@@ -117,6 +122,8 @@ impl Bubblewrap {
         if listener.is_none() {
             _ = site.guest.set((stream.try_clone()?.into(), exit));
         }
+        // This overlaps with bubblewrap's set-up, and no command can start before it is done.
+        site.furnish()?;
         Ok(Starting { site, stream, errors })
     }
 

@@ -90,7 +90,7 @@ impl Engine {
             #[cfg(target_os = "linux")]
             Self::Bubblewrap(bubblewrap) => {
                 let bubblewrap = bubblewrap.clone();
-                let starting = blocking(move || bubblewrap.launch(prepare()?)).await?;
+                let starting = blocking(move || bubblewrap.launch(prepare()?, purpose)).await?;
                 let site = starting.site.clone();
                 Ok(self.attached(&site, starting.finish().await?))
             }

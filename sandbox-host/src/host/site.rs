@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -101,7 +102,9 @@ impl Site {
         let claim = host.state.register(name, &record).map_err(failed)?;
         let site = Self::new(host, name, record, policy, spec.network.clone(), environment);
         *lock(&site.claim) = Some(claim);
-        make_folders(&request).map_err(failed)?;
+        // Only the folders that have a rule must exist for the mechanism to start.
+        let has_rule = |folder: &&PathBuf| site.policy.rules().any(|(path, _)| path == *folder);
+        site.folders().iter().filter(has_rule).try_for_each(|folder| make_folder(folder)).map_err(failed)?;
         #[cfg(target_os = "linux")]
         host.cgroups.make(name, &site.record.limits).map_err(|error| {
             let message = format!("cannot set the sandbox's limits ({error}); ask for less, or see `sandbox doctor`");
@@ -136,6 +139,21 @@ impl Site {
     ) -> Arc<Self> {
         let (guest, claim, ended, lifetime) = Default::default();
         Arc::new(Self { host: host.clone(), name, record, policy, network, environment, guest, claim, ended, lifetime })
+    }
+
+    /// The folders of this sandbox that are ours to make.
+    fn folders(&self) -> Vec<PathBuf> {
+        let private = self.host.state.private(self.name);
+        let workspace = (!self.record.host_folder).then(|| self.record.workspace.clone());
+        [private.join("home"), private.join("tmp"), private, self.record.cache.clone()]
+            .into_iter()
+            .chain(workspace)
+            .collect()
+    }
+
+    /// Makes the folders that commands need.
+    pub(crate) fn furnish(&self) -> io::Result<()> {
+        self.folders().iter().try_for_each(|folder| make_folder(folder))
     }
 
     #[cfg(target_os = "linux")]
@@ -241,13 +259,4 @@ fn request(host: &Host, name: Name, spec: &SpecDetails) -> Result<Request> {
         },
         private,
     })
-}
-
-fn make_folders(request: &Request) -> io::Result<()> {
-    let Request { private, cache, .. } = request;
-    let workspace = (!request.host_folder).then_some(&request.workspace);
-    [private, &private.join("home"), &private.join("tmp"), cache]
-        .into_iter()
-        .chain(workspace)
-        .try_for_each(|folder| make_folder(folder))
 }

@@ -52,6 +52,7 @@ struct Shared {
 impl Local {
     /// Readies a new sandbox. This blocks.
     pub(crate) fn start(site: Arc<Site>, engine: &Engine) -> Result<Self> {
+        site.furnish().map_err(|error| Error::io("cannot make the sandbox's folders", error))?;
         let local = Self::open(site, engine)?;
         if local.site.record.detached.is_some() {
             let handed = local.site.hand_over(Until::Time(local.site.record.expires));
