@@ -15,7 +15,8 @@ if [ "$(id -u)" = 0 ]; then
     setpriv --reuid=nobody --regid=nogroup --clear-groups \
       env --default-signal --ignore-environment --chdir="$host_tests/home" HOME="$host_tests/home" PATH="$PATH" "$@"
   }
-  as_nobody "$host_tests/conformance" --include-ignored --quiet
+  # The cases mostly wait.
+  as_nobody "$host_tests/conformance" --include-ignored --quiet --test-threads 8
   # Root's Rust toolchain is not this user's to read.
   as_nobody "$host_tests/host" --include-ignored --quiet --skip cargo_tests_a_crate
 fi
@@ -31,5 +32,5 @@ once bubblewrap oldest fetch_oldest_bubblewrap
 say "the host backend with $("$cache/bubblewrap/usr/bin/bwrap" --version)"
 for program in conformance host; do
   env --default-signal SANDBOX_TEST_BWRAP="$cache/bubblewrap/usr/bin/bwrap" \
-    "$host_tests/$program" --include-ignored --quiet bubblewrap::
+    "$host_tests/$program" --include-ignored --quiet --test-threads 8 bubblewrap::
 done

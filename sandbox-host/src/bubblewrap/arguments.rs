@@ -34,7 +34,8 @@ pub(crate) fn arguments(policy: &Policy, tmpfs_size: Option<u64>) -> Vec<OsStrin
     // A later mount covers an earlier one, and the rules come with every folder before what is in it.
     let mut pinned = BTreeSet::new();
     for (path, rule) in policy.rules().filter(|(_, rule)| rule.kind != Kind::Missing) {
-        if path == root || (path == Path::new("/tmp") && rule.access == Access::Hidden) {
+        let is_replaced = rule.access == Access::Hidden && ["/dev", "/tmp"].map(Path::new).contains(&path);
+        if path == root || is_replaced {
             continue;
         }
         // A mount point cannot be renamed, but a folder above it can, which would carry the protected path away.

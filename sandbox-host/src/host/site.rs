@@ -217,7 +217,8 @@ impl Site {
             let site = self.clone();
             blocking(move || site.host.state.kill(site.name)).await?;
         }
-        if !self.ended.swap(true, Ordering::Relaxed) {
+        // A detached sandbox is here only if it failed to start. It has more files, which dropping it removes.
+        if self.record.detached.is_none() && !self.ended.swap(true, Ordering::Relaxed) {
             let site = self.clone();
             _ = in_background(move || site.host.state.tidy(site.name, &site.record.cgroups));
         }

@@ -17,9 +17,10 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
-    /// The soft and hard values of the limit.
+    /// The soft and hard values of the limit. bubblewrap and janitors are trusted to keep their mark, so it is only
+    /// the soft value, and a program inside bubblewrap can still mark processes of its own.
     pub(crate) fn limits(self) -> (u64, u64) {
-        (self.command.unwrap_or(self.sandbox), self.sandbox)
+        self.command.map_or((self.sandbox, libc::RLIM64_INFINITY), |command| (command, self.sandbox))
     }
 
     /// Sends `signal`, if any, to every living process with the mark. Returns whether there was one.
@@ -74,7 +75,10 @@ impl Mark {
         let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: no limit is set, and the old one is written to a live local.
         unsafe { libc::prlimit64(pid.as_raw_pid(), libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) };
-        limit.rlim_max == self.sandbox && self.command.is_none_or(|command| command == limit.rlim_cur)
+        match self.command {
+            Some(_) => (limit.rlim_cur, limit.rlim_max) == self.limits(),
+            None => [limit.rlim_cur, limit.rlim_max].contains(&self.sandbox),
+        }
     }
 }
 

@@ -11,6 +11,8 @@ mod lookup;
 mod output;
 mod process;
 mod stdio;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io;

@@ -127,7 +127,13 @@ impl Draft<'_> {
             for given in paths {
                 let path = self.expand(given)?;
                 let found = resolve_given(&workspace.join(&path))?;
-                if access == Access::Hidden {
+                if access == Access::Hidden
+                    && ["/dev", "/proc", "/sys"].iter().any(|folder| found.path.starts_with(folder))
+                {
+                    let message =
+                        format!("{} is the kernel's, and cannot be hidden; take it off the list", path.display());
+                    return Err(Error::new(ErrorKind::Unsupported, message));
+                } else if access == Access::Hidden {
                     self.hide(&found.path);
                 } else if found.kind == Kind::Missing && path.is_absolute() {
                     let message =

@@ -15,14 +15,15 @@ const LINUX_SYSTEM: &[&str] = &[
     "/libx32",
     "/etc",
     "/opt",
+    "/var/lib/ca-certificates",
     "/nix/store",
     "/gnu/store",
     "/run/current-system/sw",
     "/home/linuxbrew/.linuxbrew",
 ];
 
-/// Where other users' files and the sockets of services are, in case the caller makes a folder above them readable.
-const LINUX_PRIVATE: &[&str] = &["/home", "/root", "/run", "/tmp", "/var/tmp", "/mnt/wslg"];
+/// Where devices, other users' files and the sockets of services are, in case the caller makes a folder above them readable.
+const LINUX_PRIVATE: &[&str] = &["/dev", "/home", "/root", "/run", "/tmp", "/var/tmp", "/mnt/wslg"];
 
 /// macOS does not start programs under a short list of readable folders, so there everything else is readable.
 const MACOS_PRIVATE: &[&str] = &[

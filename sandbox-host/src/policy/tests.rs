@@ -124,7 +124,14 @@ fn credentials_and_our_state_stay_hidden_in_a_readable_home() {
         assert_eq!(fixture.refusal(config), ErrorKind::Forbidden);
     }
     assert_eq!(fixture.refusal(HostConfig::new().readable("~/absent")), ErrorKind::NotFound);
+    assert_eq!(fixture.refusal(HostConfig::new().hidden("/dev/null")), ErrorKind::Unsupported);
     assert_eq!(fixture.refusal(HostConfig::new().hidden("~/project")), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn a_readable_root_leaves_the_home_and_the_devices_hidden() {
+    let expected = [("/srv/file", Access::Read), ("/dev/sda", Access::Hidden), ("home/data", Access::Hidden)];
+    Fixture::new().expect(HostConfig::new().readable("/"), &expected);
 }
 
 #[test]

@@ -21,6 +21,29 @@ on!([bubblewrap, landlock, landlock_4, seatbelt]: [
     sandboxes_cannot_see_each_other_s_files,
 ]);
 
+/// Without a PID namespace, a process that keeps forking and exiting is the hardest one to find.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs Landlock"]
+async fn landlock_stops_a_process_that_keeps_changing_its_id() {
+    let world = World::new("landlock");
+    let sandbox = world.sandbox(SandboxSpec::new()).await;
+    // There are never more than a few at once, and it ends by itself.
+    let hopper = "import os, resource, time
+try: resource.setrlimit(10, (0, 0))
+except ValueError: print('marked', flush=True)
+end = time.time() + 300
+while time.time() < end and not os.fork(): os.setsid(); time.sleep(0.001)";
+    let script = "mkfifo held; exec 4<>held; echo alive >&4; python3 -c \"$HOPPER\"; sleep 600";
+    let mut process = sandbox.spawn(Command::shell(script).env("HOPPER", hopper)).await.unwrap();
+    assert!(
+        matches!(process.next().await.unwrap(), Some(sandbox_core::Event::Stdout(text)) if text.starts_with(b"marked"))
+    );
+    process.kill().await.unwrap();
+    // A FIFO keeps what was written only while some process has it open.
+    assert_eq!(sh(&sandbox, "exec 4<>held; echo gone >&4; head -n1 <&4").await, "gone");
+}
+
 async fn the_home_is_hidden_and_credentials_always_are(world: World) {
     let (key, diary) = (world.plant(".ssh/id_ed25519", "key"), world.plant("diary", "dear"));
     symlink(&key, world.path("project/link")).unwrap();

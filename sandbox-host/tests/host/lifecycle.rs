@@ -18,6 +18,7 @@ on!([bubblewrap, landlock, seatbelt]: [
     a_named_workspace_is_kept_in_the_state_folder,
     folders_that_a_command_locked_are_removed,
     a_sweep_removes_what_a_restart_left,
+    an_owned_sandbox_ends_at_its_maximum_lifetime,
 ]);
 
 /// A background job that holds a FIFO in the project open for as long as it lives.
@@ -160,4 +161,11 @@ async fn a_sweep_removes_what_a_restart_left(world: World) {
     let left = ["1", "2", "3.json"].map(|name| world.path(&format!("state/run/400000000000000{name}")).exists());
     assert_eq!(left, [false, false, true]);
     assert_eq!(sh(&live, "echo fine").await, "fine");
+}
+
+async fn an_owned_sandbox_ends_at_its_maximum_lifetime(world: World) {
+    let sandbox = world.sandbox(SandboxSpec::new().max_lifetime(Duration::from_secs(1))).await;
+    let kind = sandbox.exec(Command::new(["sleep", "600"])).await.unwrap_err().kind();
+    assert!(matches!(kind, ErrorKind::SandboxGone | ErrorKind::Lost), "{kind}");
+    world.nothing_is_left().await;
 }
