@@ -45,12 +45,12 @@ macro_rules! table {
         type $name = IgnoredAny;
     };
 }
-table!(Host, "host", IgnoredAny);
+table!(Host, "host", sandbox_host::HostConfig);
 table!(Docker, "docker", sandbox_docker::DockerConfig);
 table!(E2b, "e2b", IgnoredAny);
 table!(K8s, "k8s", IgnoredAny);
-table!(Http, "http", IgnoredAny);
-table!(Model, "http", IgnoredAny);
+table!(Http, "http", sandbox_http::HttpConfig);
+table!(Model, "http", sandbox_http::ModelConfig);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -118,6 +118,14 @@ impl Settings {
         self.document.timeout
     }
 
+    /// Whether a key, such as `sessions.redis`, has been given a value.
+    pub fn is_set(&self, key: &str) -> bool {
+        match key.split_once('.') {
+            Some((table, key)) => self.table.get(table).is_some_and(|table| table.get(key).is_some()),
+            None => self.table.contains_key(key),
+        }
+    }
+
     /// Lays everything but the profile over `spec`.
     fn apply(&self, mut spec: SandboxSpec) -> Result<SandboxSpec> {
         let chosen = &self.document;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use sandbox_core::agent::{MemorySessionStore, SessionStore};
 use sandbox_core::catalog::Catalog;
 use sandbox_core::{Error, ErrorKind, Result, Runner, SandboxSpec, Swappable};
 use serde::Deserialize;
@@ -62,6 +63,8 @@ impl Settings {
 
     async fn connect(&self) -> Result<Arc<dyn Swappable>> {
         match self.backend().unwrap_or_default() {
+            #[cfg(feature = "host")]
+            BackendKind::Host => Ok(Arc::new(crate::host::HostBackend::new(self.document.host.clone()).await?)),
             #[cfg(feature = "docker")]
             BackendKind::Docker => Ok(Arc::new(crate::docker::DockerBackend::new(self.document.docker.clone()).await?)),
             #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
@@ -80,6 +83,27 @@ impl Settings {
         Err(not_compiled("sqlite"))
     }
 
+    /// The store for sessions and tickets: the Redis server that `sessions.redis` names, or else this process's memory.
+    pub async fn session_store(&self) -> Result<Arc<dyn SessionStore>> {
+        match &self.document.sessions.redis {
+            None => Ok(Arc::new(MemorySessionStore::new())),
+            #[cfg(feature = "redis")]
+            Some(url) => Ok(Arc::new(crate::store::RedisSessionStore::connect(url).await?)),
+            #[cfg(not(feature = "redis"))]
+            Some(_) => Err(not_compiled("redis")),
+        }
+    }
+
+    /// A router with the limits of `[http]` and the model of `[model]`, to which to add a catalogue and sessions.
+    #[cfg(feature = "http")]
+    pub fn router(&self, access: impl crate::http::Access) -> Result<crate::http::SandboxRouter> {
+        let router = crate::http::SandboxRouter::new(access).config(self.document.http.clone());
+        Ok(match &self.document.model {
+            Some(config) => router.model(crate::http::ChatModel::new(config.clone())?),
+            None => router,
+        })
+    }
+
     /// The spec that the settings describe: the profile or image, with the workspace, network and limits over it.
     ///
     /// With neither, it is the backend's own default if it has one, and otherwise the catalogue's.
@@ -93,13 +117,12 @@ impl Settings {
     /// The profile to resolve. An empty id stands for the catalogue's default.
     fn profile(&self) -> Option<&str> {
         let kind = self.backend().unwrap_or_default();
-        let is_set = |table: &str, key: &str| self.table.get(table).is_some_and(|table| table.get(key).is_some());
-        let has_default = self.document.image.is_some()
-            || is_set(kind.as_str(), "image")
-            || is_set(kind.as_str(), "template")
+        let has_default = self.is_set("image")
+            || self.is_set(&format!("{kind}.image"))
+            || self.is_set(&format!("{kind}.template"))
             || match kind {
                 BackendKind::Host => true,
-                BackendKind::E2b => !is_set("catalog", "default_image"),
+                BackendKind::E2b => !self.is_set("catalog.default_image"),
                 BackendKind::Docker | BackendKind::K8s => false,
             };
         self.document.profile.as_deref().or((cfg!(feature = "sqlite") && !has_default).then_some(""))
