@@ -7,6 +7,7 @@ mod print;
 mod profile;
 mod run;
 mod select;
+mod serve;
 mod signals;
 
 use std::process::ExitCode;
@@ -46,6 +47,8 @@ enum Action {
     Rm(manage::RmArgs),
     /// Remove the sandboxes that have expired or lost their owner
     Gc(manage::GcArgs),
+    /// Serve the catalogue API, the admin page and terminals on loopback
+    Serve(serve::Args),
     /// Print the completion script for a shell
     Completions {
         /// The shell to complete in
@@ -63,6 +66,7 @@ impl Action {
             Self::Ps(args) => manage::ps(args).await,
             Self::Rm(args) => manage::rm(args).await,
             Self::Gc(args) => manage::gc(args).await,
+            Self::Serve(args) => serve::run(args).await,
             Self::Completions { shell } => {
                 // The generator panics if it cannot write, so it gets a buffer.
                 let mut script = Vec::new();
