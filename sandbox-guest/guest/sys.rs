@@ -387,6 +387,19 @@ pub(crate) fn signal_descriptor(set: u64) -> Result<OwnedFd> {
     unsafe { owned(syscall(SYS_SIGNALFD4, -1 as c_long, &raw const set, 8 as c_long, flags)) }
 }
 
+/// Left alone, glibc raises these thresholds after one large script and then keeps that much memory for good.
+pub(crate) fn limit_idle_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        }
+        let (trim_threshold, mmap_threshold) = (-1, -3);
+        mallopt(trim_threshold, 768 << 10);
+        mallopt(mmap_threshold, 640 << 10);
+    }
+}
+
 pub(crate) fn memory_file() -> Result<OwnedFd> {
     // SAFETY: the name is a C string, and the call returns a new descriptor.
     unsafe { owned(syscall(SYS_MEMFD_CREATE, c"script".as_ptr(), 1 as c_long)) }

@@ -9,7 +9,7 @@ use super::stop::DEFAULT_GRACE;
 use super::{Event, Guest, Watches};
 use crate::buffer::Buffer;
 use crate::sys::{self, POLLIN, POLLOUT};
-use crate::wire::{self, CHUNK, DATA_HEADER, Malformed, Message, WINDOW};
+use crate::wire::{CHUNK, Malformed, Message, WINDOW};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
@@ -200,7 +200,6 @@ impl Guest {
         }
     }
 
-    /// Reads once from `output`, straight into a frame on the channel's link.
     pub(super) fn forward(
         &mut self,
         key: Key,
@@ -208,18 +207,7 @@ impl Guest {
         stream: usize,
         limit: usize,
     ) -> std::io::Result<usize> {
-        let Some(link) = self.link(key.link) else { return Ok(0) };
-        let out = link.outgoing.tail();
-        let start = out.len();
-        out.extend_from_slice(&[0; DATA_HEADER]);
-        let read = sys::read(output, out, limit);
-        match read {
-            Ok(count @ 1..) => {
-                out[start..][..DATA_HEADER].copy_from_slice(&wire::data_header(key.channel, stream == 1, count))
-            }
-            _ => out.truncate(start),
-        }
-        read
+        self.link(key.link).map_or(Ok(0), |link| link.forward(key.channel, stream == 1, output, limit))
     }
 
     fn drop_if_spent(&mut self, key: Key) {

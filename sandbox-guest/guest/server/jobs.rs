@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use super::Guest;
 use super::channel::{Channel, Key, Kind};
@@ -13,6 +14,7 @@ use crate::worker::Progress;
 
 /// A worker can be killed while idle and not have died yet. A job that it never began goes to another, this often.
 const ATTEMPTS: u8 = 16;
+const SLOW_START: Duration = Duration::from_millis(50);
 /// What a terminal can hold, with a wide margin. It cannot be asked.
 const TERMINAL_BACKLOG: usize = 256 << 10;
 
@@ -21,6 +23,7 @@ pub(super) struct Command {
     /// The request and the child's standard streams, until it has started.
     request: Vec<u8>,
     stdio: Vec<OwnedFd>,
+    requested: Option<Instant>,
     attempts: u8,
     terminal: bool,
     /// The client has been told that it started.
@@ -115,7 +118,14 @@ impl Guest {
             stdio = their_stdin.into_iter().chain([their_stdout, their_stderr]).collect();
         }
         let (terminal, oom_before) = (spawn.terminal.is_some(), self.oom.kills());
-        let command = Command { request: frame.to_vec(), stdio, terminal, oom_before, ..Command::default() };
+        let command = Command {
+            request: frame.to_vec(),
+            stdio,
+            requested: Some(self.now),
+            terminal,
+            oom_before,
+            ..Command::default()
+        };
         Ok(Channel::new(key, Kind::Command(command), outputs, input))
     }
 
@@ -162,7 +172,26 @@ impl Guest {
         if !command.terminal {
             command.stdio.clear();
         }
-        self.send(key, &Message::Started);
+        // A caller who has input to write is waiting for this frame.
+        match self.channel(key).and_then(|channel| channel.input.as_ref()) {
+            Some(_) => self.send(key, &Message::Started),
+            None => self.send_lazily(key, &Message::Started),
+        }
+    }
+
+    /// A process that another command stops just before it executes its program would never be reported as started,
+    /// and so never meet its deadline. Returns when to look again.
+    pub(super) fn nudge_starts(&self) -> Option<Instant> {
+        let mut next = None;
+        for channel in &self.channels {
+            if let Kind::Command(Command { announced: false, requested: Some(since), .. }) = channel.kind {
+                next = Some(self.now + SLOW_START);
+                if let (true, pid @ 2..) = (self.now >= since + SLOW_START, self.first_pid(channel.key)) {
+                    sys::kill(pid, sys::SIGCONT);
+                }
+            }
+        }
+        next
     }
 
     fn record_exit(&mut self, key: Key, exit: Exit) {

@@ -10,12 +10,14 @@ use super::{Event, Guest, Watches};
 use crate::buffer::Buffer;
 use crate::options::Options;
 use crate::sys::{self, POLLIN};
-use crate::wire::{self, About, Field, MAGIC, Malformed, Message, VERSION};
+use crate::wire::{self, About, DATA_HEADER, Field, MAGIC, Malformed, Message, VERSION};
 
 /// The link on the guest's own standard input and output.
 pub(super) const OWNER: u32 = 0;
 /// No more output is read while this much waits for a link, so a small frame is never far back in the queue.
 const BACKLOG: usize = wire::CHUNK;
+/// Long enough for most short commands to end.
+const LAZINESS: Duration = Duration::from_millis(3);
 /// A client with work under way sends pings. One that has not for this long is gone, though its stream may not say so.
 const SILENCE: Duration = Duration::from_secs(120);
 
@@ -23,8 +25,10 @@ pub(super) struct Link {
     pub(super) id: u32,
     pub(super) input: OwnedFd,
     pub(super) output: OwnedFd,
-    pub(super) outgoing: Buffer,
+    outgoing: Buffer,
     incoming: Buffer,
+    /// Set while nothing in `outgoing` is urgent.
+    held_until: Option<Instant>,
     /// The relay that passed the descriptors exits when this is closed.
     _relay: Option<UnixStream>,
     greeted: bool,
@@ -46,12 +50,38 @@ impl Link {
             output,
             outgoing,
             incoming,
+            held_until: None,
             _relay: relay,
             greeted,
             last_heard: now,
             serves_proxy,
             last_even: 0,
         }
+    }
+
+    /// Where to append a frame that is to leave at once.
+    fn queue(&mut self) -> &mut Vec<u8> {
+        self.held_until = None;
+        self.outgoing.tail()
+    }
+
+    /// Reads once from `source`, straight into a data frame.
+    pub(super) fn forward(&mut self, channel: u32, stderr: bool, source: &OwnedFd, limit: usize) -> io::Result<usize> {
+        let out = self.outgoing.tail();
+        let start = out.len();
+        out.extend_from_slice(&[0; DATA_HEADER]);
+        let read = sys::read(source, out, limit);
+        if let Ok(count @ 1..) = read {
+            out[start..][..DATA_HEADER].copy_from_slice(&wire::data_header(channel, stderr, count));
+            self.held_until = None;
+        } else {
+            out.truncate(start);
+        }
+        read
+    }
+
+    pub(super) fn wants_to_write(&self) -> bool {
+        !self.outgoing.is_empty() && self.held_until.is_none()
     }
 }
 
@@ -127,15 +157,32 @@ impl Guest {
 
     pub(super) fn send(&mut self, key: Key, message: &Message) {
         if let Some(link) = self.link(key.link) {
+            message.encode(key.channel, link.queue());
+        }
+    }
+
+    /// Sends a frame with the next one, or soon. Each write wakes every daemon that carries the stream.
+    pub(super) fn send_lazily(&mut self, key: Key, message: &Message) {
+        let latest = self.now + LAZINESS;
+        if let Some(link) = self.link(key.link) {
+            if link.outgoing.is_empty() {
+                link.held_until = Some(latest);
+            }
             message.encode(key.channel, link.outgoing.tail());
         }
     }
 
-    pub(super) fn flush_links(&mut self) {
-        let broken = |link: &mut Link| link.outgoing.flush(&link.output).is_err().then_some(link.id);
-        for id in self.links.iter_mut().filter_map(broken).collect::<Vec<_>>() {
-            self.drop_link(id, Ok(()));
+    /// Returns when a held frame is due.
+    pub(super) fn flush_links(&mut self) -> Option<Instant> {
+        let mut broken = Vec::new();
+        for link in &mut self.links {
+            link.held_until.take_if(|due| *due <= self.now);
+            if link.wants_to_write() && link.outgoing.flush(&link.output).is_err() {
+                broken.push(link.id);
+            }
         }
+        broken.into_iter().for_each(|id| self.drop_link(id, Ok(())));
+        self.links.iter().filter_map(|link| link.held_until).min()
     }
 
     /// Returns when the next link will have been silent for too long. An owner may pause as long as it likes.
@@ -204,7 +251,7 @@ impl Guest {
                 self.policy = Some(text.to_vec());
                 self.proxy_link = key.link;
                 let others = self.links.iter_mut().filter(|link| link.id != key.link && link.greeted);
-                others.for_each(|link| message.encode(0, link.outgoing.tail()));
+                others.for_each(|link| message.encode(0, link.queue()));
                 self.send(key, &Done);
             }
             Spawn { command } => {

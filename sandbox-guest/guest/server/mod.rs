@@ -11,7 +11,7 @@ mod tree;
 
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use self::channel::{Channel, Key};
 use self::links::{Doors, Link};
@@ -83,14 +83,15 @@ pub(crate) fn run(options: Options) -> Result<(), String> {
     let mut guest = Guest::start(options).map_err(|error| format!("cannot start: {error}"))?;
     let mut watches = Watches::default();
     for turn in 0usize.. {
-        let timeout = guest.keep_time();
+        let due = guest.keep_time();
         guest.flush_workers();
-        guest.flush_links();
+        let held = guest.flush_links();
         if guest.outcome.is_some() {
             break;
         }
         // A link that broke just now leaves commands to stop.
-        let timeout = if guest.stops.iter().any(Stop::is_new) { Some(Duration::ZERO) } else { timeout };
+        let unswept = guest.stops.iter().any(Stop::is_new).then_some(guest.now);
+        let timeout = earliest([due, held, unswept]).map(|next| next.saturating_duration_since(guest.now));
         guest.watch(&mut watches, turn);
         let was_busy = guest.is_busy();
         let millis = timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as i32);
@@ -112,9 +113,14 @@ pub(crate) fn run(options: Options) -> Result<(), String> {
     guest.outcome.unwrap_or(Ok(()))
 }
 
+fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    times.into_iter().flatten().min()
+}
+
 impl Guest {
     fn start(options: Options) -> std::io::Result<Self> {
         let watched = sys::signal_set(&[sys::SIGCHLD, sys::SIGTERM]);
+        sys::limit_idle_heap();
         sys::default_signals();
         sys::block_signals(watched | sys::signal_set(&[sys::SIGPIPE]));
         // This opens a file of /proc/self, which hardening then closes to the guest itself.
@@ -167,8 +173,8 @@ impl Guest {
         self.channels.iter().any(Channel::is_activity)
     }
 
-    /// Does what is due, and returns how long it is until the next thing.
-    fn keep_time(&mut self) -> Option<Duration> {
+    /// Does what is due, and returns when the next thing is.
+    fn keep_time(&mut self) -> Option<Instant> {
         let silent = self.drop_silent_links();
         let idle = self.options.idle_limit.filter(|_| !self.is_busy());
         let idle_end = idle.and_then(|limit| self.last_activity.checked_add(limit));
@@ -176,14 +182,13 @@ impl Guest {
         if [idle_end, life_end].iter().flatten().any(|end| *end <= self.now) {
             self.outcome = Some(Ok(()));
         }
-        let next = [silent, idle_end, life_end, self.advance_stops(), self.tend_pool()];
-        next.into_iter().flatten().min().map(|next| next.saturating_duration_since(self.now))
+        earliest([silent, idle_end, life_end, self.advance_stops(), self.tend_pool(), self.nudge_starts()])
     }
 
     fn watch(&self, watches: &mut Watches, turn: usize) {
         for link in &self.links {
             watches.add(&link.input, POLLIN, Event::LinkReadable(link.id));
-            if !link.outgoing.is_empty() {
+            if link.wants_to_write() {
                 watches.add(&link.output, POLLOUT, Event::Writable);
             }
         }

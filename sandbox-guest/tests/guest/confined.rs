@@ -149,6 +149,10 @@ async fn file_operations_have_the_commands_rights() {
 async fn an_idle_guest_is_small_and_never_wakes() {
     let guest = confined(Launch::new()).await;
     guest.sh("head -c 20000000 /dev/zero; for orphan in $(seq 30); do (true &); done").await.ok();
+    for _ in 0..2 {
+        guest.sh(&format!("#{}", " ".repeat(4 << 20))).await.ok();
+    }
+    futures::future::join_all((0..10).map(|_| guest.sh("seq 100000"))).await;
     let status = format!("/proc/{}/status", outer_pid(&guest));
     let field = |name: &str| -> u64 {
         let text = std::fs::read_to_string(&status).unwrap();

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use sandbox_core::ErrorKind;
 use sandbox_core::backend::Instance;
-use sandbox_guest::wire::{self, About, Field, MAGIC, Message, Spawn, Stat, VERSION};
+use sandbox_guest::wire::{self, About, Field, FileOp, MAGIC, Message, Spawn, Stat, VERSION, Winsize};
 use sandbox_guest::{Binary, Client, Launch, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio_util::io::ReaderStream;
 
 use crate::support::*;
@@ -161,4 +161,68 @@ fn a_guest_from_a_file_must_be_a_linux_executable() {
         assert_eq!(Binary::from_file(path).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     assert!(Binary::embedded("s390x").is_none() && Binary::remedy("s390x").contains("s390x"));
+}
+
+/// Frames that are each valid, in an order that no client would choose.
+#[tokio::test]
+async fn any_order_of_frames_leaves_the_guest_working_and_clean() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("file");
+    let path = file.as_os_str().as_encoded_bytes();
+    let scripts: [&[u8]; 6] = [b"true", b"cat", b"yes", b"sleep 300 &", b"kill -9 $PPID; cat", b"kill -STOP $PPID"];
+    let mut child = piped(Command::new(program()).args(Launch::new().arguments()));
+    let (mut stdin, mut stdout) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut input, mut requests) = (vec![frames(1, &[HELLO])], 1);
+    for _ in 0..1500 {
+        let recent = 1 + 2 * random.u32(requests.max(5) - 5..requests);
+        let size = Winsize { rows: random.u16(..), columns: random.u16(..) };
+        let (script, stdin, terminal) = (random.choice(scripts), random.bool(), random.bool().then(|| size.clone()));
+        let command = Spawn { script, directory: b"/", stdin, terminal, ..Spawn::default() };
+        let op = random.choice([FileOp::Read, FileOp::Write, FileOp::Stat, FileOp::List]).unwrap();
+        let (is_request, message) = match random.u8(..12) {
+            0 => (true, Message::Spawn { command }),
+            1 => (true, Message::File { path, op }),
+            2 => {
+                (true, Message::Stop { target: (random.u8(..8) > 0).then_some(recent), grace_millis: random.u32(..9) })
+            }
+            3 => (false, Message::Close),
+            4 => (false, Message::Signal { number: random.u8(..70) }),
+            5 => (false, Message::Resize { size }),
+            6 => (false, Message::Credit { bytes: random.u32(..70_000) }),
+            7 => (false, Message::Eof),
+            // Data after a channel's end is refused, which another test covers.
+            _ if input.contains(&frames(recent, &[Message::Eof])) => continue,
+            _ => (false, Message::Data { stderr: false, bytes: &[b'\n'; 900] }),
+        };
+        requests += u32::from(is_request);
+        input.push(frames(if is_request { 2 * requests - 1 } else { recent }, &[message]));
+    }
+    input.extend((1..requests).map(|request| frames(2 * request + 1, &[Message::Close])));
+    let last = 2 * requests + 1;
+    input.push(frames(last, &[Message::Stop { target: None, grace_millis: 0 }]));
+
+    let send = async {
+        for batch in input.chunks(8) {
+            stdin.write_all(&batch.concat()).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    let receive = async {
+        loop {
+            let length = stdout.read_u32_le().await.unwrap() as usize;
+            let mut frame = vec![0; wire::HEADER + length];
+            stdout.read_exact(&mut frame[4..]).await.unwrap();
+            if wire::decode(&frame).unwrap().0 == last {
+                return;
+            }
+        }
+    };
+    soon(async { tokio::join!(send, receive) }).await;
+    // Only root may count a guest's descriptors; for anyone else both counts are unknown.
+    let open = |guest: &Child| std::fs::read_dir(format!("/proc/{}/fd", guest.id().unwrap())).map(Iterator::count).ok();
+    let fresh = Guest::plain().await;
+    eventually(async || open(&child) == open(&fresh.child)).await;
+    drop(stdin);
+    assert!(soon(child.wait()).await.unwrap().success());
 }
