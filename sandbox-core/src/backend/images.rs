@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Error, ErrorKind, PinnedImage, Result, catalog::Dockerfile};
+use crate::{Error, ErrorKind, Limits, PinnedImage, Result, catalog::Dockerfile};
 
 /// Receives the lines of a build, pull or push as they come.
 pub type Progress<'a> = &'a (dyn for<'line> Fn(&'line str) + Send + Sync);
@@ -34,6 +34,11 @@ pub trait Images: Send + Sync {
 
     /// Fetches a tag or digest from its registry.
     async fn pull(&self, reference: &str, progress: Progress<'_>) -> Result<PinnedImage>;
+
+    /// Fetches an image to run under these limits. They matter where a size is built into the backend's copy.
+    async fn pull_for(&self, image: &PinnedImage, _limits: Limits, progress: Progress<'_>) -> Result<()> {
+        self.pull(image.as_str(), progress).await.map(drop)
+    }
 
     /// What a tag that is present points to now. One that is not is [`ImageMissing`](ErrorKind::ImageMissing).
     async fn pin(&self, _tag: &str) -> Result<PinnedImage> {

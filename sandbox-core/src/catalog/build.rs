@@ -45,7 +45,8 @@ impl Catalog {
             ));
         };
         let backend = self.runner()?.backend();
-        self.in_time(images(&*backend)?.pull(pin.as_str(), &progress)).await?;
+        let limits = profile.limits_over(self.config.limits());
+        self.in_time(images(&*backend)?.pull_for(pin, limits, &progress)).await?;
         let event = AuditEvent { image: Some(pin.clone()), ..AuditEvent::now(AuditKind::Pulled, actor, &profile) };
         self.commit(Write::Keep, event).await?;
         Ok(profile)

@@ -21,13 +21,14 @@ pub struct Fixture {
     runner: Runner,
     spec: SandboxSpec,
     name: String,
+    fixed_sizes: bool,
     made: Arc<Mutex<Vec<SandboxId>>>,
 }
 
 impl Fixture {
-    pub(super) fn new(runner: Runner, spec: SandboxSpec) -> Self {
+    pub(super) fn new(runner: Runner, spec: SandboxSpec, fixed_sizes: bool) -> Self {
         let name = format!("case-{}", random_hex(8));
-        Self { runner, spec: spec.label(LABEL, &name), name, made: Arc::default() }
+        Self { runner, spec: spec.label(LABEL, &name), name, fixed_sizes, made: Arc::default() }
     }
 
     /// The target's runner, which other cases use at the same time.
@@ -65,7 +66,9 @@ impl Fixture {
     /// A sandbox of `spec` that has these capabilities or, if the backend lacks one, `None` once it has refused.
     pub async fn create_with(&self, capabilities: &[Capability], spec: SandboxSpec) -> Option<Sandbox> {
         let spec = capabilities.iter().fold(spec, |spec, capability| spec.require(*capability));
-        if capabilities.iter().all(|capability| self.runner.capabilities().contains(*capability)) {
+        let (asked, usual) = (spec.details().limits, self.spec.details().limits);
+        let odd_size = self.fixed_sizes && (asked.memory, asked.cpus) != (usual.memory, usual.cpus);
+        if !odd_size && capabilities.iter().all(|capability| self.runner.capabilities().contains(*capability)) {
             return Some(self.create(spec).await);
         }
         assert_eq!(kind(self.runner.create(spec).await), ErrorKind::Unsupported);

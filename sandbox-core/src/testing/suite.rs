@@ -25,6 +25,7 @@ pub struct Target {
     ignored: bool,
     toolchains: bool,
     shares_loopback: bool,
+    fixed_sizes: bool,
     only: Option<Vec<String>>,
     own_cases: Vec<(String, Body)>,
 }
@@ -49,6 +50,7 @@ impl Target {
             ignored: false,
             toolchains: false,
             shares_loopback: false,
+            fixed_sizes: false,
             only: None,
             own_cases: Vec::new(),
         }
@@ -68,6 +70,11 @@ impl Target {
     /// probe the network with a listener there.
     pub fn shares_loopback(self, shares_loopback: bool) -> Self {
         Self { shares_loopback, ..self }
+    }
+
+    /// Says that memory and CPUs come in the sizes of a provider's templates, so that other limits must be refused.
+    pub fn fixed_sizes(self, fixed_sizes: bool) -> Self {
+        Self { fixed_sizes, ..self }
     }
 
     /// Keeps only the suite's cases whose `group::case` starts with one of these, for a variant of a proved target.
@@ -148,7 +155,7 @@ impl Suite {
 async fn run_case(target: &Target, opened: &OnceCell<Result<(Runner, SandboxSpec)>>, body: Body) -> Result<(), Failed> {
     let opened = opened.get_or_init(&target.open).await.clone();
     let (runner, spec) = opened.map_err(|error| format!("the backend cannot be opened: {error:#}"))?;
-    let fixture = Fixture::new(runner, spec);
+    let fixture = Fixture::new(runner, spec, target.fixed_sizes);
     let outcome = tokio::time::timeout(CASE_LIMIT, AssertUnwindSafe(body(fixture.clone())).catch_unwind()).await;
     let cleaned = fixture.clean_up().await;
     match outcome {
