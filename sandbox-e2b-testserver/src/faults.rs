@@ -68,6 +68,8 @@ pub struct Seen {
     pub line: String,
     /// Its headers.
     pub headers: hyper::HeaderMap,
+    /// Its body, if that is JSON of up to 16 KiB.
+    pub body: serde_json::Value,
     /// The number of its TCP connection on its port.
     pub connection: usize,
     /// When it came.
@@ -119,14 +121,15 @@ where
 {
     let line = format!("{} {}", request.method(), request.uri().path());
     let fault = cluster.faults.take(&line);
-    let seen = Seen { line, headers: request.headers().clone(), connection, at: Instant::now() };
+    let (parts, body) = request.into_parts();
+    let bytes = axum::body::to_bytes(body, usize::MAX).await.ok()?;
+    let body = (bytes.len() <= 16 << 10).then(|| serde_json::from_slice(&bytes).ok()).flatten().unwrap_or_default();
+    let seen = Seen { line, headers: parts.headers.clone(), body, connection, at: Instant::now() };
+    let request = Request::from_parts(parts, bytes.into());
     cluster.faults.log.lock().unwrap().push(seen);
     // In a task of its own, the work goes on when the client hangs up, as it does on a real cluster.
     let carry_out = move |request| async move { tokio::spawn(handler(cluster, request)).await.ok() };
     let Some(fault) = fault else { return carry_out(request).await };
-
-    let (parts, body) = request.into_parts();
-    let request = Request::from_parts(parts, axum::body::to_bytes(body, usize::MAX).await.ok()?.into());
     match fault {
         Fault::Reply { status, headers, body } => {
             let mut reply = Response::builder().status(status);

@@ -132,6 +132,7 @@ fn enter(plan: Plan, stopped: CancellationToken) -> io::Result<(Machine, Child)>
     root::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)?;
     root::build(&plan)?;
     let init = start_init()?;
+    root::replace_vmstat()?;
     let stop = CancellationToken::new();
     network::bring_up(&plan.sites, &stop)?;
     if let Some(setup) = plan.envd {
