@@ -154,10 +154,13 @@ fn tls_config(folder: &Path) -> Result<rustls::ClientConfig> {
     let key = PrivateKeyDer::from_pem_file(folder.join("key.pem")).map_err(|error| unusable("key.pem", &error))?;
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it builds without CMake")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    rustls::ClientConfig::builder_with_provider(provider)
+    let mut config = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_root_certificates(authorities).with_client_auth_cert(chain, key))
-        .map_err(|error| unusable("key.pem", &error))
+        .map_err(|error| unusable("key.pem", &error))?;
+    // A proxy built on OpenSSL that checks client certificates often aborts a resumed handshake.
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(config)
 }
 
 #[cfg(test)]

@@ -1,8 +1,16 @@
 //! Tests against a real daemon, beyond what the conformance suite asks of every backend.
 
 #![cfg(target_os = "linux")]
-#![allow(dead_code, reason = "the tests that use the shared helpers are not all here yet")]
 
+mod daemons;
 mod exec;
+mod folders;
 mod images;
+mod isolation;
+mod lifetime;
+mod odd_images;
+mod relay;
+mod site;
+mod snapshots;
 mod support;
+mod work;

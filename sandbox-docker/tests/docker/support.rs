@@ -60,3 +60,40 @@ pub(crate) async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> b
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
+
+/// Runs the Docker CLI, which must succeed, and returns what it printed.
+pub(crate) async fn docker(arguments: &[&str]) -> String {
+    let output = tokio::process::Command::new("docker").args(arguments).output().await.expect("the Docker CLI");
+    assert!(output.status.success(), "docker {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+/// The ids of the containers whose spec had the label `test` with this value.
+pub(crate) async fn containers_of(test: &str) -> Vec<String> {
+    let filter = format!("label=sandbox-runner.label.test={test}");
+    docker(&["ps", "--all", "--quiet", "--filter", &filter]).await.lines().map(str::to_owned).collect()
+}
+
+/// The names of the volumes that a container has at `/workspace` and `/cache`.
+pub(crate) async fn own_volumes(container: &str) -> Vec<String> {
+    let mounts = api().inspect_container(container, None).await.unwrap().mounts.unwrap();
+    let own = mounts.into_iter().filter(|mount| matches!(mount.destination.as_deref(), Some("/workspace" | "/cache")));
+    own.filter_map(|mount| mount.name).collect()
+}
+
+pub(crate) async fn any_exists(volumes: &[String]) -> bool {
+    docker(&["volume", "ls", "--quiet"]).await.lines().any(|name| volumes.iter().any(|volume| volume == name))
+}
+
+/// Runs the current test again in a process of its own, where [`child_argument`] is `argument`.
+pub(crate) fn rerun_as_child(argument: &str) -> tokio::process::Command {
+    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
+    let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
+    command.args([&test, "--exact", "--include-ignored", "--nocapture"]).env("SANDBOX_TEST_CHILD", argument);
+    command.stdout(std::process::Stdio::null()).kill_on_drop(true);
+    command
+}
+
+pub(crate) fn child_argument() -> Option<String> {
+    std::env::var("SANDBOX_TEST_CHILD").ok()
+}
