@@ -6,6 +6,8 @@ use bytes::Bytes;
 use futures::future::join_all;
 use sandbox_core::backend::{ExitStatus, Instance};
 use sandbox_core::{ErrorKind, Signal, TerminalSize};
+use sandbox_guest::{Launch, OomCounter};
+use tokio::process::Command;
 
 use crate::support::*;
 
@@ -177,4 +179,31 @@ async fn concurrent_commands_keep_their_own_output() {
     let guest = &Guest::plain().await;
     let outputs = join_all((0..100).map(|index| async move { guest.sh(&format!("echo {index}")).await.ok() })).await;
     assert!(outputs.iter().enumerate().all(|(index, output)| *output == format!("{index}\n")));
+}
+
+#[tokio::test]
+async fn variables_are_the_guest_s_then_the_sandbox_s_then_the_command_s() {
+    let mut command = Command::new("/usr/bin/env");
+    command.args(["A=image", "B=image", "C=image", "HIDDEN=image"]).arg(program());
+    let config = config().env([("B", "sandbox"), ("C", "sandbox")].into_iter().collect());
+    let guest = Guest::start(command.args(Launch::new().hide_variable("HIDDEN").arguments()), config).await;
+    let mut request = shell("echo $A $B $C $HIDDEN");
+    request.env.set("C", "command");
+    assert_eq!(finish(guest.client.spawn(request).await.unwrap()).await.ok(), "image sandbox command\n");
+}
+
+#[tokio::test]
+async fn out_of_memory_kills_are_the_counter_s_rise_under_either_cgroup_version() {
+    let v1 = |kills| format!("oom_kill_disable 0\nunder_oom 0\noom_kill {kills}\n");
+    let v2 = |kills| format!("low 0\nhigh 0\nmax 35\noom 7\noom_kill {kills}\noom_group_kill 1\n");
+    for (before, after) in [(v1(3), v1(5)), (v2(9), v2(11))] {
+        let counter = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&counter, before).unwrap();
+        let launch = Launch::new().oom_counter(OomCounter::File(counter.path().to_owned()));
+        let guest = Guest::start(Command::new(program()).args(launch.arguments()), config()).await;
+        assert!(guest.client.report().oom_counter);
+        assert_eq!(guest.sh(&format!("printf '{after}' >{}", counter.path().display())).await.exit.oom_kills, Some(2));
+        assert_eq!(guest.sh("true").await.exit.oom_kills, Some(0));
+    }
+    assert_eq!(Guest::plain().await.sh("true").await.exit.oom_kills, None);
 }
