@@ -67,6 +67,8 @@ impl Settings {
             BackendKind::Host => Ok(Arc::new(crate::host::HostBackend::new(self.document.host.clone()).await?)),
             #[cfg(feature = "docker")]
             BackendKind::Docker => Ok(Arc::new(crate::docker::DockerBackend::new(self.document.docker.clone()).await?)),
+            #[cfg(feature = "e2b")]
+            BackendKind::E2b => Ok(Arc::new(crate::e2b::E2bBackend::new(self.document.e2b.clone()).await?)),
             #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
             kind => Err(not_compiled(kind.as_str())),
         }
