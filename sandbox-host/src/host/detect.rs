@@ -61,8 +61,8 @@ pub(crate) async fn diagnose(host: &Arc<Host>, engine: &Engine) -> Vec<Check> {
     let remedy = if cfg!(target_os = "macos") {
         "macOS has none; use Docker where they matter"
     } else {
-        "they need a cgroup of this user's: start the program with `systemd-run --user --scope`, or name a delegated \
-         cgroup in the setting `cgroup`"
+        "they need a cgroup of this user's; start the program with `systemd-run --user --scope`, name a delegated \
+         one in the setting `cgroup`, or, in a container, limit the container instead"
     };
     checks.push(match missing.as_slice() {
         [] => Check::new("limits", CheckStatus::Passed, "memory, CPU and process limits are enforced by cgroups"),

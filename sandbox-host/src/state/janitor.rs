@@ -50,9 +50,10 @@ impl State {
             Until::Time(time) => (null.as_fd(), whole_seconds(time).to_string()),
         };
         let mut arguments = ["sh", "-c", include_str!("janitor.sh"), "sandbox-janitor"].map(OsString::from).to_vec();
-        arguments.extend([self.run.clone().into(), prefix.into(), expires.into()]);
+        arguments.extend([prefix.into(), expires.into()]);
         arguments.extend(self.cgroup_parents.iter().map(OsString::from));
         let launch = Launch::new(Path::new("/bin/sh"), arguments, [input, null.as_fd(), null.as_fd()])?;
+        let launch = launch.directory(&self.run)?;
         let launch = launch.environment([("PATH", SYSTEM_PATH)])?.pass(detached.map(|(_, record)| record.as_fd()));
         #[cfg(target_os = "linux")]
         let launch = launch.mark(detached.map(|(name, _)| name.janitor_mark()));

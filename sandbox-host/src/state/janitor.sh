@@ -2,13 +2,12 @@
 # Waits for the end of some sandboxes, then stops their processes and removes what they leave. It runs in a session
 # of its own, so that it outlives an owner that was killed.
 #
-#   janitor FOLDER PREFIX EXPIRES [CGROUP_PARENT…]
+#   janitor PREFIX EXPIRES [CGROUP_PARENT…]
 #
-# The sandboxes are those in FOLDER whose names start with PREFIX. With an empty EXPIRES they end when the standard
-# input does. Otherwise they end at that time, or at the one in PREFIX.idle, which callers keep moving.
-cd "$1" || exit
-prefix=$2 expires=$3
-shift 3
+# The sandboxes are those in the working directory whose names start with PREFIX. With an empty EXPIRES they end when
+# the standard input does. Otherwise they end at that time, or at the one in PREFIX.idle, which callers keep moving.
+prefix=${1:?} expires=$2
+shift 2
 
 # Forgets the process groups that have ended, before their ids can be used again. Only macOS records any.
 prune() {
