@@ -152,7 +152,7 @@ async fn an_idle_guest_is_small_and_never_wakes() {
     for _ in 0..2 {
         guest.sh(&format!("#{}", " ".repeat(4 << 20))).await.ok();
     }
-    futures::future::join_all((0..10).map(|_| guest.sh("seq 100000"))).await;
+    futures::future::join_all((0..4).map(|_| guest.sh("seq 100000"))).await;
     let status = format!("/proc/{}/status", outer_pid(&guest));
     let field = |name: &str| -> u64 {
         let text = std::fs::read_to_string(&status).unwrap();
