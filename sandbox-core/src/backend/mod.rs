@@ -8,6 +8,7 @@
 mod images;
 mod instance;
 mod process;
+mod sealed_folders;
 mod shell_files;
 
 use std::{any::Any, fmt::Debug, time::SystemTime};

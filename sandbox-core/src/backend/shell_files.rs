@@ -1,17 +1,23 @@
 //! File operations made of `spawn` and the tools that GNU, BusyBox and macOS have in common.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, UNIX_EPOCH},
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::Handle;
 
-use super::{ByteStream, ExitStatus, Instance, Program, RawEvent, RawProcess, SpawnRequest, Upload};
+use super::{
+    ByteStream, ExitStatus, Instance, Program, RawEvent, RawProcess, SpawnRequest, Upload,
+    sealed_folders::SealedFolders,
+};
 use crate::{
     Entry, Error, ErrorKind, Metadata, Result, Size,
     output::Capture,
     process::GRACE,
-    util::{excerpt, finish_even_if_dropped, random_hex},
+    util::{excerpt, finish_even_if_dropped, lock, random_hex},
 };
 
 /// Scripts fail in the words of `strerror`, like the tools that they call, so that one table reads both.
@@ -261,5 +267,16 @@ pub(super) async fn unpack<I: Instance + ?Sized>(instance: &I, folder: &str, arc
         cd "$1" 2>/dev/null || fail 'Permission denied'
         tar -xpof - && exec cat >/dev/null
     "#;
-    Script::start(instance, "unpack into", script, &[folder]).await?.feed(archive.chunks).await
+    let sealed = Arc::new(Mutex::new(SealedFolders::default()));
+    let (during, after) = (sealed.clone(), sealed.clone());
+    let opened = archive.chunks.map_ok(move |chunk| lock(&during).open(&chunk).into());
+    let opened = Upload::from_stream(opened.chain(stream::once(async move { Ok(lock(&after).rest().into()) })));
+    Script::start(instance, "unpack into", script, &[folder]).await?.feed(opened.chunks).await?;
+
+    let modes = lock(&sealed).modes();
+    if modes.is_empty() {
+        return Ok(());
+    }
+    let script = r#"cd "$1" && exec xargs -0 sh -c 'for it; do chmod "${it%% *}" "${it#* }" || exit; done' sh"#;
+    Script::start(instance, "unpack into", script, &[folder]).await?.feed(Upload::from_bytes(modes.into()).chunks).await
 }
