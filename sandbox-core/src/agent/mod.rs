@@ -16,6 +16,8 @@ mod pool;
 mod session;
 mod shell;
 mod store;
+#[cfg(all(test, feature = "testing"))]
+mod tests;
 mod tools;
 mod transfer;
 mod turns;

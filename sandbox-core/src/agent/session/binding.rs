@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::backend::SpecDetails;
 use crate::util::sha256_hex;
-use crate::{Error, ErrorKind, Filter, Limits, Network, Result, SandboxId, SandboxInfo, SandboxSpec, Workspace};
+use crate::{Error, ErrorKind, Filter, Limits, Result, SandboxId, SandboxInfo, SandboxSpec, Workspace};
 
 const FORMAT: u32 = 1;
 const SESSION_LABEL: &str = "session";
@@ -87,8 +87,6 @@ impl Making {
 pub(super) struct Binding {
     pub(super) sandbox: SandboxId,
     pub(super) location: String,
-    /// The allow-list, which a handle attached later must be given again. It is too long for a label.
-    pub(super) allowed: Option<Network>,
     #[serde(flatten)]
     pub(super) making: Making,
 }
@@ -179,7 +177,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::{Capability, Cpus, Size, Snapshot};
+    use crate::{Capability, Cpus, Network, Size, Snapshot};
 
     #[test]
     fn every_change_that_matters_is_noticed() {

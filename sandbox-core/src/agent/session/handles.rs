@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::binding::{Binding, Name};
 use crate::util::lock;
-use crate::{Network, Sandbox, SandboxId};
+use crate::{Sandbox, SandboxId};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -21,7 +21,6 @@ pub(super) struct Handles {
 #[derive(Debug)]
 struct Held {
     sandbox: Sandbox,
-    allowed: Option<Network>,
     used: Instant,
     idle_limit: Duration,
 }
@@ -33,17 +32,14 @@ impl Default for Handles {
 }
 
 impl Handles {
-    /// The handle of this sandbox, and the allow-list that it was last given.
-    pub(super) fn get(&self, name: &Name, id: &SandboxId) -> Option<(Sandbox, Option<Network>)> {
-        let held = lock(&self.held);
-        held.get(name).filter(|held| held.sandbox.id() == id).map(|held| (held.sandbox.clone(), held.allowed.clone()))
+    pub(super) fn get(&self, name: &Name, id: &SandboxId) -> Option<Sandbox> {
+        lock(&self.held).get(name).map(|held| &held.sandbox).filter(|sandbox| sandbox.id() == id).cloned()
     }
 
     /// Holds a handle until it has gone unused for its idle limit. For an owned sandbox that is what enforces it.
     pub(super) fn keep(&self, name: &Name, binding: &Binding, sandbox: &Sandbox) {
-        let (allowed, idle_limit) = (binding.allowed.clone(), binding.making.idle_limit());
-        lock(&self.held)
-            .insert(name.clone(), Held { sandbox: sandbox.clone(), allowed, used: Instant::now(), idle_limit });
+        let held = Held { sandbox: sandbox.clone(), used: Instant::now(), idle_limit: binding.making.idle_limit() };
+        lock(&self.held).insert(name.clone(), held);
         self.sweeper.call_once(|| {
             let held = Arc::downgrade(&self.held);
             tokio::spawn(async move {

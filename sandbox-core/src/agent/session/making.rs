@@ -12,8 +12,7 @@ use super::binding::{Binding, Making, Name, Stored};
 use super::{OnChange, Origin, Session, Shared};
 use crate::agent::Slot;
 use crate::{
-    Capabilities, Capability, Error, ErrorKind, Network, Result, Sandbox, SandboxInfo, SandboxSpec, SandboxState,
-    Workspace,
+    Capabilities, Capability, Error, ErrorKind, Result, Sandbox, SandboxInfo, SandboxSpec, SandboxState, Workspace,
 };
 
 /// How long a caller waits while another replica, still alive, works on the session.
@@ -26,10 +25,6 @@ pub(super) fn keeps_workspaces(offered: Capabilities) -> bool {
         && !(offered.contains(Capability::Detach) && offered.contains(Capability::Images))
 }
 
-fn allow_list(spec: &SandboxSpec) -> Option<Network> {
-    Some(&spec.details().network).filter(|network| matches!(network, Network::Allow(_))).cloned()
-}
-
 impl Shared {
     pub(super) async fn open(&self, name: &Name, spec: SandboxSpec) -> Result<Session> {
         let spec = self.session_spec(name, spec)?;
@@ -38,17 +33,14 @@ impl Shared {
         let mut slot = None;
         let mut origin = Origin::Reused;
         for _ in 0..MOST_ATTEMPTS {
-            let mut stored = self.load(name).await?;
+            let stored = self.load(name).await?;
             let mut live = None;
-            if let Some(Stored { binding, text }) = &mut stored {
+            if let Some(Stored { binding, text }) = &stored {
                 let current = binding.making.fingerprint == fingerprint;
-                if current && binding.allowed.is_none() {
-                    binding.allowed = allow_list(&spec);
-                }
                 live = self.attach(name, binding).await?;
                 if let Some(sandbox) = live.take_if(|_| current || self.config.on_change == OnChange::NewSessions) {
                     // Storing it again starts its retention anew, and shows that nobody has replaced it meanwhile.
-                    if self.save(name, Some(text), &binding.text()).await? {
+                    if self.save(name, Some(text), text).await? {
                         return Ok(Session { sandbox, origin });
                     }
                     continue;
@@ -108,7 +100,7 @@ impl Shared {
                 && bound.is_none_or(|bound| bound.sandbox != info.id)
                 && let Some(making) = Making::from_labels(info)
             {
-                let binding = Binding { sandbox: info.id.clone(), location: self.location(), allowed: None, making };
+                let binding = Binding { sandbox: info.id.clone(), location: self.location(), making };
                 if self.attach(name, &binding).await?.is_some() {
                     return Ok(Some(binding));
                 }
@@ -153,7 +145,7 @@ impl Shared {
                 } else if earlier.is_some() {
                     origin = Origin::Expired { files_kept: same_files };
                 }
-                let binding = Binding { sandbox: sandbox.id().clone(), location, allowed: allow_list(spec), making };
+                let binding = Binding { sandbox: sandbox.id().clone(), location, making };
                 self.handles.keep(name, &binding, &sandbox);
                 binding
             }

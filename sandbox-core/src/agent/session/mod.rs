@@ -13,7 +13,7 @@ use self::handles::Handles;
 use super::SessionStore;
 use super::turns::Turns;
 use crate::util::{excerpt, lock};
-use crate::{Capability, Error, ErrorKind, Network, Result, Runner, Sandbox, SandboxId, SandboxSpec};
+use crate::{Error, ErrorKind, Result, Runner, Sandbox, SandboxId, SandboxSpec};
 
 /// When a changed spec reaches a session that already has a sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -204,27 +204,6 @@ impl Sessions {
         Ok(self.0.load(&self.name(key)?).await?.map(|stored| stored.binding.sandbox))
     }
 
-    /// Changes the allow-list of the session's sandbox, here at once and on other replicas at their next call.
-    ///
-    /// Use it in place of [`Sandbox::set_network`], which other replicas and a restarted service know nothing of.
-    /// A rebuilt sandbox starts from its spec's list again.
-    pub async fn set_network(&self, key: &str, network: Network) -> Result<()> {
-        let Lookup::Live(Session { sandbox, .. }) = self.find(key).await? else {
-            return Err(Error::new(ErrorKind::SandboxGone, "the session has no sandbox; open it first"));
-        };
-        let (this, name) = (&self.0, self.name(key)?);
-        let _turn = this.turns.take(name.as_str()).await;
-        sandbox.set_network(network.clone()).await?;
-        if let Some(stored) = this.load(&name).await?.filter(|stored| stored.binding.sandbox == *sandbox.id()) {
-            let binding = Binding { allowed: Some(network), ..stored.binding };
-            if this.save(&name, Some(&stored.text), &binding.text()).await? {
-                this.handles.keep(&name, &binding, &sandbox);
-                return Ok(());
-            }
-        }
-        Err(Error::new(ErrorKind::Conflict, "another replica changed the session meanwhile; try again"))
-    }
-
     /// Destroys the session's sandbox and the files that were kept for it. An unknown session is success.
     pub async fn end(&self, key: &str) -> Result<()> {
         let (this, name) = (&self.0, self.name(key)?);
@@ -298,33 +277,31 @@ impl Shared {
     /// The bound sandbox, proved alive, or `None` if it is known to be gone.
     async fn attach(&self, name: &Name, binding: &Binding) -> Result<Option<Sandbox>> {
         self.check_location(binding)?;
-        let mut found = None;
-        if let Some((sandbox, allowed)) = self.handles.get(name, &binding.sandbox) {
+        let detached = binding.making.detached;
+        if let Some(sandbox) = self.handles.get(name, &binding.sandbox) {
             match sandbox.keep_alive().await {
-                Ok(()) => found = Some((sandbox, allowed)),
-                Err(error) if binding.making.detached || is_gone(&error) || error.kind() == ErrorKind::Lost => {
+                Ok(()) => {
+                    self.handles.keep(name, binding, &sandbox);
+                    return Ok(Some(sandbox));
+                }
+                // A detached sandbox may only be paused, or the handle's connection broken.
+                Err(error) if detached || is_gone(&error) || error.kind() == ErrorKind::Lost => {
                     self.handles.remove(name, &binding.sandbox);
                 }
                 Err(error) => return Err(error),
             }
         }
-        let (sandbox, allowed) = match found {
-            Some(found) => found,
-            None if !binding.making.detached => return Ok(None),
-            None => match self.runner.connect(&binding.sandbox).await {
-                Ok(sandbox) => (sandbox, None),
-                Err(error) if is_gone(&error) => return Ok(None),
-                Err(error) => return Err(error),
-            },
-        };
-        // Behind a guest the allow-list lives in the handle, and a new handle's is empty. A provider keeps its own.
-        if let Some(network) = binding.allowed.as_ref().filter(|network| Some(*network) != allowed.as_ref())
-            && sandbox.capabilities().contains(Capability::Guest)
-        {
-            sandbox.set_network(network.clone()).await?;
+        if !detached {
+            return Ok(None);
         }
-        self.handles.keep(name, binding, &sandbox);
-        Ok(Some(sandbox))
+        match self.runner.connect(&binding.sandbox).await {
+            Ok(sandbox) => {
+                self.handles.keep(name, binding, &sandbox);
+                Ok(Some(sandbox))
+            }
+            Err(error) if is_gone(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     async fn destroy(&self, name: &Name, id: &SandboxId) -> Result<()> {
