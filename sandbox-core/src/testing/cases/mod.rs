@@ -1,5 +1,7 @@
 //! The cases, a group in each file.
 
+mod agent;
+mod checkpoints;
 mod commands;
 mod files;
 mod folders;
@@ -8,6 +10,7 @@ mod lifecycle;
 mod limits;
 pub(super) mod loopback;
 mod network;
+mod shell;
 mod stopping;
 mod streams;
 mod terminal;
@@ -27,4 +30,7 @@ pub(super) const EVERYWHERE: &[&[super::suite::BuiltIn]] = &[
     isolation::CASES,
     network::CASES,
     lifecycle::CASES,
+    shell::CASES,
+    checkpoints::CASES,
+    agent::CASES,
 ];

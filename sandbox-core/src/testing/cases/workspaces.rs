@@ -19,7 +19,7 @@ cases![
 
 /// A project with a `.git`. If the tests run as root, it is an ordinary user's, unless the backend has no images:
 /// commands are then the caller's own processes, and the folder must be the caller's.
-fn project(fixture: &Fixture) -> (tempfile::TempDir, SandboxSpec) {
+pub(super) fn project(fixture: &Fixture) -> (tempfile::TempDir, SandboxSpec) {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir_all(folder.path().join(".git/hooks")).unwrap();
     fs::write(folder.path().join("given"), "from outside").unwrap();
