@@ -3,6 +3,7 @@
 
 mod doctor;
 mod manage;
+mod mcp;
 mod print;
 mod profile;
 mod run;
@@ -49,6 +50,8 @@ enum Action {
     Gc(manage::GcArgs),
     /// Serve the catalogue API, the admin page and terminals on loopback
     Serve(serve::Args),
+    /// Serve a sandbox's tools to an MCP client, on stdin and stdout
+    Mcp(mcp::Args),
     /// Print the completion script for a shell
     Completions {
         /// The shell to complete in
@@ -67,6 +70,7 @@ impl Action {
             Self::Rm(args) => manage::rm(args).await,
             Self::Gc(args) => manage::gc(args).await,
             Self::Serve(args) => serve::run(args).await,
+            Self::Mcp(args) => mcp::run(args).await,
             Self::Completions { shell } => {
                 // The generator panics if it cannot write, so it gets a buffer.
                 let mut script = Vec::new();

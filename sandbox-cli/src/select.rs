@@ -113,7 +113,6 @@ impl Selection {
     }
 
     /// The backend, and the sandbox to make on it.
-    #[allow(dead_code)]
     pub(crate) async fn open(&self) -> Result<(Runner, SandboxSpec)> {
         let settings = self.settings()?;
         let runner = settings.runner().await?;
