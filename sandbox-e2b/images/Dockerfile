@@ -14,7 +14,6 @@ ARG NODE_BASE=node:20-bookworm-slim
 ARG CUBE_BASE=cubesandbox-base:2026.16
 
 FROM ${NODE_BASE} AS node
-FROM ${CUBE_BASE} AS envd
 
 FROM ${PYTHON_BASE} AS sandbox
 COPY --from=node /usr/local /opt/node
@@ -31,6 +30,9 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         dbus-x11 fonts-dejavu-core websockify x11vnc xdotool xfce4 xfce4-terminal xvfb \
     && rm -rf /var/lib/apt/lists/*
+
+# A builder without BuildKit runs every stage before its target, so Cube's come last.
+FROM ${CUBE_BASE} AS envd
 
 # Only envd's port is exposed. Cube maps an exposed port on the node, where no token guards it.
 FROM desktop AS desktop-cube

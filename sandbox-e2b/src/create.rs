@@ -61,8 +61,12 @@ impl<'a> Plan<'a> {
         Ok(Self { cluster, spec, user, template, request, is_set_up })
     }
 
+    fn record(&self) -> Record {
+        Record::new(self.spec, self.user, self.cluster.config.lease)
+    }
+
     pub(crate) async fn carry_out(&self) -> Result<Attached> {
-        match Record::new(self.spec, self.user).key {
+        match self.record().key {
             Some(key) => self.find_or_make(&key).await,
             None => self.finish(self.make().await?).await,
         }
@@ -73,7 +77,7 @@ impl<'a> Plan<'a> {
         let cluster = self.cluster;
         let mut may_replace = true;
         loop {
-            let (record, attempt) = (Record::new(self.spec, self.user), random_hex(16));
+            let (record, attempt) = (self.record(), random_hex(16));
             let mut request = self.request.clone();
             request["metadata"] = json!(record.metadata(&attempt));
             let sent = cluster.call(Method::POST, cluster.route(&["sandboxes"]), Some(&request), Repeat::Never).await;
@@ -269,7 +273,7 @@ pub(crate) async fn reach(cluster: &Arc<Cluster>, detail: &Detail) -> Result<(En
             Error::new(ErrorKind::Forbidden, message)
         })?);
     }
-    let grant = cluster.connect(id, cluster.config.lease).await?;
+    let grant = cluster.connect(id, record.lease()).await?;
     Ok((Envd::new(cluster, &grant, kept, &record.user)?, record))
 }
 

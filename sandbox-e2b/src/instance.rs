@@ -193,7 +193,7 @@ impl Pausing for Vm {
 
     async fn resume(&self) -> Result<()> {
         let (cluster, id) = (&self.envd.cluster, &self.envd.id);
-        cluster.connect(id, cluster.config.lease).await?;
+        cluster.connect(id, self.lease.length()).await?;
         if let Some([Some(started), _]) = cluster.detail(id).await?.as_ref().map(Detail::times) {
             self.lease.restarted(started);
         }

@@ -16,7 +16,7 @@ use sandbox_core::{
     Error, ErrorKind, Result,
     util::{finish_even_if_dropped, lock},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{sync::RwLock, time::{Instant, sleep}};
 
 use crate::{
     Dialect,
@@ -39,8 +39,8 @@ pub(crate) struct Lease {
     /// Whether it was used since the last renewal.
     used: AtomicBool,
     state: Mutex<State>,
-    /// Held while the time to live is changed.
-    changing: tokio::sync::Mutex<()>,
+    /// Renewals share it, so that one which hangs holds up no other. Asking for the cap needs it alone.
+    changing: RwLock<()>,
 }
 
 #[derive(Debug)]
@@ -72,25 +72,34 @@ impl Lease {
             users: 0.into(),
             used: false.into(),
             state: Mutex::new(State { renewed: Instant::now(), assured: started + ASSURED_RUN }),
-            changing: tokio::sync::Mutex::default(),
+            changing: RwLock::default(),
         })
     }
 
+    pub(crate) fn length(&self) -> Duration {
+        self.record.lease()
+    }
+
     fn period(&self) -> Duration {
-        self.cluster.config.lease / 4
+        self.length() / 4
     }
 
     /// Activity can come two periods after a renewal, and must still be followed by the whole idle limit.
     fn term(&self) -> Duration {
         let idle = if self.record.detached { self.record.idle_limit() + self.period() * 2 } else { Duration::ZERO };
-        idle.max(self.cluster.config.lease).min(self.record.time_left())
+        idle.max(self.length()).min(self.record.time_left())
     }
 
     pub(crate) async fn renew(&self) -> Result<()> {
-        let _changing = self.changing.lock().await;
+        let _changing = self.changing.read().await;
         self.end_if_too_old().await?;
         let asked = Instant::now();
-        self.cluster.extend(&self.id, self.term()).await?;
+        if self.owner || self.record.detached {
+            self.cluster.extend(&self.id, self.term()).await?;
+        } else {
+            // Another handle must not keep an owned sandbox alive after its owner.
+            self.cluster.why_absent(&self.id).await.map_or(Ok(()), Err)?;
+        }
         lock(&self.state).renewed = asked;
         Ok(())
     }
@@ -106,24 +115,26 @@ impl Lease {
 
     /// Renews for as long as it is polled and the sandbox exists.
     pub(crate) async fn keep(self: Arc<Self>) {
+        let mut pause = self.period();
         loop {
-            sleep(self.period().min(self.record.time_left()).max(Duration::from_millis(250))).await;
+            sleep(pause.min(self.record.time_left()).max(Duration::from_millis(250))).await;
             let wanted = self.used.swap(false, SeqCst) || self.owner || self.users.load(SeqCst) > 0;
             // A request that hangs must not use up the lease while another could get through.
             let outcome = match wanted {
-                true => tokio::time::timeout(self.period() * 2, self.renew()).await,
+                true => tokio::time::timeout(self.period(), self.renew()).await,
                 false => Ok(self.end_if_too_old().await),
             };
-            match outcome {
-                Ok(Ok(())) => continue,
-                Ok(Err(error)) if error.kind() == ErrorKind::SandboxGone => return,
+            pause = match outcome.unwrap_or_else(|_| Err(Error::new(ErrorKind::Unavailable, "no reply came in time"))) {
+                Ok(()) => self.period(),
+                Err(error) if error.kind() == ErrorKind::SandboxGone => return,
                 // It is paused, and has no time to live until it resumes.
-                Ok(Err(error)) if error.kind() == ErrorKind::Conflict => continue,
-                Ok(Err(error)) => tracing::warn!(sandbox = self.id, "the lease was not renewed: {error:#}"),
-                Err(_) => tracing::warn!(sandbox = self.id, "the lease was not renewed in time"),
-            }
-            self.used.fetch_or(wanted, SeqCst);
-            sleep(self.period() / 4).await;
+                Err(error) if error.kind() == ErrorKind::Conflict => self.period(),
+                Err(error) => {
+                    tracing::warn!(sandbox = self.id, "the lease was not renewed: {error:#}");
+                    self.used.fetch_or(wanted, SeqCst);
+                    self.period() / 4
+                }
+            };
         }
     }
 
@@ -164,7 +175,7 @@ impl Lease {
 
     /// No call tells the account's cap, but a longer time to live is silently cut down to it.
     async fn ask_for(self: Arc<Self>, time: Duration) -> Result<SystemTime> {
-        let _changing = self.changing.lock().await;
+        let _changing = self.changing.write().await;
         self.cluster.extend(&self.id, time).await?;
         let detail = self.cluster.detail(&self.id).await;
         self.cluster.extend(&self.id, self.term()).await?;

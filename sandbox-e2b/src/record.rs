@@ -28,6 +28,8 @@ pub(crate) struct Record {
     image: Option<PinnedImage>,
     profile: Option<String>,
     created_ms: u64,
+    /// The maker's, so that processes with different settings do not cut each other's renewals short.
+    lease_ms: u32,
     idle_ms: u64,
     lifetime_ms: u64,
     #[serde(skip)]
@@ -37,7 +39,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(spec: &SandboxSpec, user: &str) -> Self {
+    pub(crate) fn new(spec: &SandboxSpec, user: &str, lease: Duration) -> Self {
         let spec = spec.details();
         Self {
             detached: spec.detached,
@@ -46,6 +48,7 @@ impl Record {
             image: spec.snapshot.as_ref().map_or(&spec.image, |snapshot| &snapshot.base).clone(),
             profile: spec.profile.clone(),
             created_ms: UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            lease_ms: lease.as_millis() as u32,
             idle_ms: spec.idle_limit.as_millis() as u64,
             lifetime_ms: spec.max_lifetime.as_millis() as u64,
             labels: spec.labels.clone(),
@@ -86,6 +89,10 @@ impl Record {
     /// What is left of its maximum lifetime.
     pub(crate) fn time_left(&self) -> Duration {
         self.expires().duration_since(SystemTime::now()).unwrap_or_default()
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        Duration::from_millis(self.lease_ms.into())
     }
 
     pub(crate) fn idle_limit(&self) -> Duration {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use sandbox_core::{Command, ErrorKind, Filter, SandboxSpec, SandboxState};
+use sandbox_e2b_testserver::Fault;
 
 use crate::{Cluster, START, detached, eventually, fails, runner, stdout};
 
@@ -10,6 +11,8 @@ in_both_dialects![
     an_owner_renews_its_short_lease_and_a_dead_one_does_not,
     an_idle_sandbox_ends_unless_it_has_a_key,
     the_maximum_lifetime_bounds_every_renewal,
+    renewal_goes_on_after_a_request_that_hangs,
+    another_process_neither_shortens_nor_holds_a_lease,
 ];
 
 const RENEW: &str = "POST /sandboxes/*/timeout";
@@ -52,6 +55,24 @@ async fn an_idle_sandbox_ends_unless_it_has_a_key(cluster: Cluster) {
     assert!(listed.iter().map(|info| (&info.id, info.state)).eq([(keyed.id(), SandboxState::Paused)]));
     let again = cluster.runner().await.create(spec.key("conversation")).await.unwrap();
     assert_eq!((again.id(), &*stdout(&again, "cat file").await), (keyed.id(), "kept"));
+}
+
+async fn renewal_goes_on_after_a_request_that_hangs(cluster: Cluster) {
+    let config = cluster.config().lease(Duration::from_secs(20)).request_timeout(Duration::from_hours(1));
+    let _sandbox = runner(config).await.create(SandboxSpec::new()).await.unwrap();
+    cluster.inject(RENEW, 1, Fault::HangAfter);
+    let before = cluster.requests(RENEW).len();
+    eventually("another was sent", async || cluster.requests(RENEW).len() > before + 1).await;
+}
+
+async fn another_process_neither_shortens_nor_holds_a_lease(cluster: Cluster) {
+    let (owned, other) = (cluster.sandbox().await, runner(cluster.config().lease(Duration::from_secs(4))).await);
+    other.connect(owned.id()).await.unwrap().keep_alive().await.unwrap();
+    assert_eq!(cluster.requests(RENEW).len(), 1, "only the owner renews");
+
+    let shared = cluster.runner().await.create(detached().idle_limit(Duration::from_secs(1))).await.unwrap();
+    other.connect(shared.id()).await.unwrap().keep_alive().await.unwrap();
+    assert!(cluster.requests(RENEW).iter().all(|renewal| renewal.body["timeout"] == 1800));
 }
 
 async fn the_maximum_lifetime_bounds_every_renewal(cluster: Cluster) {
