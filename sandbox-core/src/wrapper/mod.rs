@@ -21,7 +21,7 @@ mod report;
 mod tests;
 mod transport;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use self::{
     control::{Handle, Identity},
@@ -35,6 +35,9 @@ use crate::{
     Error, Result,
     backend::{Env, Program, RawProcess, SpawnRequest},
 };
+
+/// How long the error of an unconfirmed start waits for the command to be killed.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Runs one sandbox's commands through a [`Transport`].
 #[derive(Clone, Debug)]
@@ -79,10 +82,21 @@ impl Wrapper {
             _ => None,
         };
         let (token, mark) = (crate::util::random_hex(8), control::new_mark(&self.scope));
-        let Channel { events, input } = self.transport.start(self.launch(&request, staged, &token, &mark)).await?;
-        let mut events = Events::new(events, &token, request.terminal.is_some());
-        let started = events.start(&request).await?;
-        Ok(self.process(events, input, Identity { token, mark, started }))
+        let starting = async {
+            let Channel { events, input } = self.transport.start(self.launch(&request, staged, &token, &mark)).await?;
+            let mut events = Events::new(events, &token, request.terminal.is_some());
+            Ok::<_, Error>((events.start(&request).await?, events, input))
+        };
+        match starting.await {
+            Ok((started, events, input)) => Ok(self.process(events, input, Identity { token, mark, started })),
+            Err(error) if error.may_have_started() => {
+                // Nobody has a handle on it, so no deadline would ever stop it. The error stands either way.
+                let order = Order::new(format!("kill {mark} 0 0 0 either"));
+                let _ = tokio::time::timeout(ORPHAN_PATIENCE, self.transport.obey(order)).await;
+                Err(error)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Does what [`Instance::reattach`](crate::backend::Instance::reattach) must, through [`Transport::reattach`].

@@ -11,6 +11,7 @@ in_both_dialects![
     a_warm_command_is_one_request_on_a_kept_connection,
     frames_may_be_split_at_every_byte,
     a_command_that_may_have_started_is_not_repeated,
+    a_command_whose_start_is_not_confirmed_is_killed,
     a_bad_stream_is_a_typed_error,
     a_silent_stream_is_lost,
     input_that_may_have_arrived_is_not_sent_again,
@@ -58,16 +59,26 @@ async fn a_command_that_may_have_started_is_not_repeated(cluster: Cluster) {
     sandbox.exec(command()).await.unwrap();
     assert_eq!(runs(&sandbox).await, 1);
 
-    let faults =
-        [Fault::CutAfter, Fault::StatusAfter(502), Fault::StatusAfter(503), Fault::CutBody(3), Fault::CutBody(50)];
-    for (earlier, fault) in faults.into_iter().enumerate() {
-        let before = cluster.requests(START).len();
+    // Our own scripts run as root, and the caller's commands as `user`.
+    let commands =
+        || cluster.requests(START).iter().filter(|seen| seen.headers["authorization"] == "Basic dXNlcjo=").count();
+    for fault in
+        [Fault::CutAfter, Fault::StatusAfter(502), Fault::StatusAfter(503), Fault::CutBody(3), Fault::CutBody(50)]
+    {
+        let sent = commands();
         cluster.inject(START, 1, fault.clone());
         let error = sandbox.exec(command()).await.unwrap_err();
         assert!(error.may_have_started(), "{fault:?}: {error}");
-        assert_eq!(cluster.requests(START).len() - before, 1, "{fault:?}");
-        eventually("it ran once", async || runs(&sandbox).await == earlier + 2).await;
+        assert_eq!(commands() - sent, 1, "{fault:?}");
     }
+}
+
+async fn a_command_whose_start_is_not_confirmed_is_killed(cluster: Cluster) {
+    let sandbox = cluster.sandbox().await;
+    // The cut comes after envd's first frame and within the wrapper's report, so the command is on its way.
+    cluster.inject(START, 1, Fault::CutBody(50));
+    fails(sandbox.exec(Command::new(["sleep", "3000"])).await, ErrorKind::Lost, "cut");
+    eventually("it was gone", async || stdout(&sandbox, "pgrep -f 'sleep 300[0]'; true").await.is_empty()).await;
 }
 
 async fn a_bad_stream_is_a_typed_error(cluster: Cluster) {
