@@ -6,7 +6,7 @@
 use std::process::ExitCode;
 
 use sandbox_core::{
-    Runner,
+    Result, Runner,
     testing::{Suite, Target},
 };
 use sandbox_e2b::{E2bBackend, E2bConfig};
@@ -14,15 +14,11 @@ use sandbox_e2b::{E2bBackend, E2bConfig};
 fn main() -> ExitCode {
     let Some(live) = std::env::var_os("SANDBOX_TEST_E2B_LIVE") else { return imitated() };
     let config = E2bConfig::new().allow_private(live == "private");
-    Suite::new().target(target("live", config)).run()
+    Suite::new().target(Target::new("live", move || open(config.clone())).fixed_sizes(true)).run()
 }
 
-fn target(name: &str, config: E2bConfig) -> Target {
-    let open = move || {
-        let config = config.clone();
-        async { Ok(Runner::new(E2bBackend::new(config).await?)) }
-    };
-    Target::new(name, open).fixed_sizes(true)
+async fn open(config: E2bConfig) -> Result<Runner> {
+    E2bBackend::new(config).await.map(Runner::new)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -32,32 +28,36 @@ fn imitated() -> ExitCode {
 
 #[cfg(target_os = "linux")]
 fn imitated() -> ExitCode {
-    use std::{sync::Arc, sync::OnceLock, time::Duration};
+    use std::{sync::OnceLock, time::Duration};
 
     use sandbox_e2b_testserver::{API_KEY, Dialect, TestServer};
 
+    /// This case waits out a lease, so it has targets with a short one. They come first, to wait beside the rest.
+    const IDLE: &str = "lifecycle::idle_limit";
+    /// Each dialect and each route runs everything once. The other two pairs differ only in how requests are routed.
+    const ROUTED: [&str; 4] = ["commands::", "terminal::", "network::", "lifecycle::detached"];
+
     let state = tempfile::tempdir().unwrap();
-    let mut suite = Suite::new();
-    for (name, dialect, by_gateway) in [
-        ("e2b", Dialect::E2b, false),
-        ("cube_gateway", Dialect::Cube, true),
-        ("e2b_gateway", Dialect::E2b, true),
-        ("cube", Dialect::Cube, false),
-    ] {
-        let (server, state) = (Arc::new(OnceLock::new()), state.path().to_owned());
+    let target = |name: &str, dialect, by_gateway: bool, lease| {
+        let (server, state) = (OnceLock::new(), state.path().to_owned());
         let open = move || {
             let server = server.get_or_init(|| TestServer::start(dialect));
-            // The lease is the least time that an idle sandbox lives, which one case waits out.
-            let mut config = (E2bConfig::new().api_url(server.api_url()).api_key(API_KEY).allow_private(true))
-                .template("base")
-                .lease(Duration::from_secs(20))
-                .state_dir(&state);
-            if by_gateway {
-                config = config.proxy_url(server.proxy_url());
-            }
-            async { Ok(Runner::new(E2bBackend::new(config).await?)) }
+            let config = E2bConfig::new().api_url(server.api_url()).api_key(API_KEY).allow_private(true);
+            let config = config.template("base").lease(Duration::from_secs(lease)).state_dir(&state);
+            open(if by_gateway { config.proxy_url(server.proxy_url()) } else { config })
         };
-        suite = suite.target(Target::new(name, open).fixed_sizes(true).toolchains(name == "e2b").ignored(true));
-    }
-    suite.run()
+        Target::new(name, open).fixed_sizes(true).ignored(true)
+    };
+    let routed = |target: Target| match std::env::var_os("SANDBOX_TEST_E2B_ALL") {
+        Some(_) => target.except(IDLE),
+        None => target.only(ROUTED),
+    };
+    Suite::new()
+        .target(target("e2b", Dialect::E2b, false, 20).only([IDLE]))
+        .target(target("cube_gateway", Dialect::Cube, true, 20).only([IDLE]))
+        .target(routed(target("e2b_gateway", Dialect::E2b, true, 600)))
+        .target(routed(target("cube", Dialect::Cube, false, 600)))
+        .target(target("e2b", Dialect::E2b, false, 600).except(IDLE).toolchains(true))
+        .target(target("cube_gateway", Dialect::Cube, true, 600).except(IDLE))
+        .run()
 }

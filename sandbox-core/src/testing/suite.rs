@@ -27,6 +27,7 @@ pub struct Target {
     shares_loopback: bool,
     fixed_sizes: bool,
     only: Option<Vec<String>>,
+    elsewhere: Vec<String>,
     own_cases: Vec<(String, Body)>,
 }
 
@@ -52,6 +53,7 @@ impl Target {
             shares_loopback: false,
             fixed_sizes: false,
             only: None,
+            elsewhere: Vec::new(),
             own_cases: Vec::new(),
         }
     }
@@ -82,6 +84,12 @@ impl Target {
         Self { only: Some(prefixes.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// Leaves out the cases that start with this, which another target runs with settings that suit them.
+    pub fn except(mut self, prefix: impl Into<String>) -> Self {
+        self.elsewhere.push(prefix.into());
+        self
+    }
+
     /// Adds a case of the backend's own. It fails by panicking.
     pub fn case<F>(mut self, name: impl Into<String>, body: impl Fn(Fixture) -> F + Send + Sync + 'static) -> Self
     where
@@ -100,6 +108,7 @@ impl Target {
                 (format!("{}::{name}", module.rsplit("::").next().unwrap_or(module)), Arc::new(*body) as Body)
             })
             .filter(|(name, _)| self.only.as_ref().is_none_or(|only| only.iter().any(|start| name.starts_with(start))))
+            .filter(|(name, _)| !self.elsewhere.iter().any(|start| name.starts_with(start)))
             .chain(self.own_cases.iter().cloned())
             .collect()
     }
