@@ -19,6 +19,9 @@ const WIDTH: usize = 110;
 pub(crate) struct Args {
     #[command(flatten)]
     global: Global,
+    /// On E2B and CubeSandbox, also make a sandbox, probe it and delete it
+    #[arg(long)]
+    full: bool,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -37,7 +40,8 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let settings = args.global.settings()?;
     let selected = settings.backend().unwrap_or_default();
     let kinds = BackendKind::ALL.iter().copied().filter(|kind| args.global.backend.is_none() || *kind == selected);
-    let findings = futures::future::join_all(kinds.map(|kind| examine(&settings, kind, kind == selected))).await;
+    let findings =
+        futures::future::join_all(kinds.map(|kind| examine(&settings, kind, kind == selected, args.full))).await;
 
     let file = settings.file().map(|file| file.display().to_string());
     let state = state_dir().map_or_else(|error| error.to_string(), |folder| folder.display().to_string());
@@ -52,19 +56,21 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.selected && !finding.works))))
 }
 
-async fn examine(settings: &Settings, kind: BackendKind, selected: bool) -> Finding {
+async fn examine(settings: &Settings, kind: BackendKind, selected: bool, full: bool) -> Finding {
+    let patience = if full { PATIENCE * 5 } else { PATIENCE };
     let probe = async {
         let runner = settings.clone().set("backend", kind.as_str())?.runner().await?;
+        let backend = runner.backend();
         Result::<_>::Ok((
-            runner.backend().diagnose().await,
+            if full { backend.diagnose_fully().await } else { backend.diagnose().await },
             runner.capabilities().iter().map(Capability::as_str).collect(),
         ))
     };
     let failed = |detail| (vec![Check::new("set-up", CheckStatus::Failed, detail)], Vec::new());
-    let (checks, capabilities) = match tokio::time::timeout(PATIENCE, probe).await {
+    let (checks, capabilities) = match tokio::time::timeout(patience, probe).await {
         Ok(Ok(found)) => found,
         Ok(Err(error)) => failed(format!("{error:#}")),
-        Err(_) => failed(format!("no answer in {} s; check that it is running and reachable", PATIENCE.as_secs())),
+        Err(_) => failed(format!("no answer in {} s; check that it is running and reachable", patience.as_secs())),
     };
     let works = checks.iter().all(|check| check.status != CheckStatus::Failed);
     Finding { backend: kind.as_str(), selected, works, checks, capabilities }

@@ -186,6 +186,10 @@ impl Swappable for E2bBackend {
         self.quick_check().await
     }
 
+    async fn diagnose_fully(&self) -> Vec<Check> {
+        self.full_check().await
+    }
+
     fn images(&self) -> Option<&dyn Images> {
         Some(self)
     }

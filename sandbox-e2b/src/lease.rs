@@ -16,7 +16,10 @@ use sandbox_core::{
     Error, ErrorKind, Result,
     util::{finish_even_if_dropped, lock},
 };
-use tokio::{sync::RwLock, time::{Instant, sleep}};
+use tokio::{
+    sync::RwLock,
+    time::{Instant, sleep},
+};
 
 use crate::{
     Dialect,

@@ -87,6 +87,11 @@ pub trait Swappable: Debug + Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Like [`diagnose`](Self::diagnose), and also what shows only in a sandbox, which is made and deleted for it.
+    async fn diagnose_fully(&self) -> Vec<Check> {
+        self.diagnose().await
+    }
+
     /// Its images, where it can build or pin them.
     fn images(&self) -> Option<&dyn Images> {
         None
