@@ -29,6 +29,8 @@ pub(super) struct Live {
     shell: Process,
     relay: Option<Process>,
     last: Status,
+    /// Cleared once a report has shown that the sandbox has no allow-list, and so no refused host to ask about.
+    may_deny_hosts: bool,
 }
 
 /// What has come back so far for one piece of input.
@@ -96,7 +98,9 @@ impl Live {
     pub(super) async fn start(sandbox: &Sandbox, program: &[String]) -> Result<Self> {
         let shell = sandbox.spawn(Command::new(program).stdin_piped().no_timeout()).await?;
         shell.write(protocol::PREAMBLE).await?;
-        Ok(Self { sandbox: sandbox.clone(), shell, relay: None, last: Status { code: 0, last_job: String::new() } })
+        let last = Status { code: 0, last_job: String::new() };
+        let may_deny_hosts = sandbox.capabilities().contains(Capability::DeniedHosts);
+        Ok(Self { sandbox: sandbox.clone(), shell, relay: None, last, may_deny_hosts })
     }
 
     pub(super) async fn run(&mut self, script: &str, deadline: Duration, limit: Size) -> Result<Outcome> {
@@ -129,6 +133,7 @@ impl Live {
             if termination == Termination::Exited(137) && seen.oom_kills > Some(0) {
                 termination = Termination::OutOfMemory;
             }
+            self.may_deny_hosts = seen.denied_hosts.is_some();
             (report.oom_kills, report.denied_hosts) = (seen.oom_kills, seen.denied_hosts);
         } else if ended || new_job || answer.streams.iter().any(|(stream, _)| stream.overrun()) {
             retire(relay).await?;
@@ -145,9 +150,8 @@ impl Live {
     }
 
     fn relay_may_explain(&self, termination: Termination) -> bool {
-        let has = |capability| self.sandbox.capabilities().contains(capability);
-        (!termination.success() && has(Capability::DeniedHosts))
-            || (termination == Termination::Exited(137) && has(Capability::OomReport))
+        (!termination.success() && self.may_deny_hosts)
+            || (termination == Termination::Exited(137) && self.sandbox.capabilities().contains(Capability::OomReport))
     }
 
     fn report(&self, duration: Duration) -> Report {
