@@ -61,6 +61,7 @@ pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed:
     let bytes = |size: Size| i64::try_from(size.as_bytes()).unwrap_or(i64::MAX);
     let strings = |texts: &[&str]| Some(texts.iter().map(|text| (*text).to_owned()).collect());
     let unseeded = if seed.is_some() { Vec::new() } else { own_volumes(plan) };
+    let no_core_dumps = ResourcesUlimits { name: Some("core".into()), soft: Some(0), hard: Some(0) };
     // Each default that a daemon's configuration can change is spelled out.
     let host = HostConfig {
         readonly_rootfs: Some(!plan.set_up),
@@ -78,7 +79,8 @@ pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed:
         memory_swap: limits.memory.map(bytes),
         nano_cpus: limits.cpus.map(|cpus| i64::from(cpus.as_millis()) * 1_000_000),
         pids_limit: limits.pids.map(i64::from),
-        ulimits: Some(vec![ResourcesUlimits { name: Some("core".into()), soft: Some(0), hard: Some(0) }]),
+        // On Podman one ulimit in a request displaces all that its configuration has.
+        ulimits: (!facts.podman).then(|| vec![no_core_dumps]),
         // A shared memory segment would otherwise keep its pages after its last user is killed.
         sysctls: Some(HashMap::from([("kernel.shm_rmid_forced".into(), "1".into())])),
         tmpfs: Some(tmpfs(plan, facts)),
@@ -112,11 +114,16 @@ pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed:
 
 fn tmpfs(plan: &Plan<'_>, facts: &Facts) -> HashMap<String, String> {
     let (limits, user) = (plan.record.limits, plan.record.user);
-    // An image's own folder overrides the mode, so only owning a tmpfs makes it writable for certain.
-    let owner = if facts.podman { "U".to_owned() } else { format!("uid={},gid={}", user.uid, user.gid) };
     let options = |access: &str, size: Option<Size>| {
         let bytes = size.unwrap_or(Size::kib(64)).as_bytes();
-        format!("{access},nosuid,nodev,size={bytes},nr_inodes={},{owner}", (bytes / BYTES_PER_INODE).max(256))
+        // An image's own folder overrides the mode, so only owning a tmpfs makes it writable for certain.
+        let rest = if facts.podman {
+            // Podman has words of its own for that, and none for the number of inodes.
+            "U,notmpcopyup".to_owned()
+        } else {
+            format!("uid={},gid={},nr_inodes={}", user.uid, user.gid, (bytes / BYTES_PER_INODE).max(256))
+        };
+        format!("{access},nosuid,nodev,size={bytes},{rest}")
     };
     let empty_workspace = plan.spec.read_only && plan.spec.workspace == Workspace::Fresh;
     [

@@ -20,6 +20,8 @@ use crate::{container, names, remove};
 /// How long another creator's unstarted container may hold a key. Removing it is safe: that creator tries again.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+const MOST_KITS_LOST: u32 = 5;
+
 /// How one try at a container came out, short of an error.
 enum Attempt {
     Ready(Box<Attached>),
@@ -43,6 +45,7 @@ impl Engine {
         let mut plan = Plan::new(spec.details(), set_up, &self.config, &daemon.facts, &daemon.endpoint().address)?;
         let key = plan.spec.key.as_deref();
         let deadline = tokio::time::Instant::now() + CREATE_DEADLINE;
+        let mut kits_lost = 0;
         loop {
             let name = if set_up { names::setup() } else { names::sandbox(key) };
             let mut made = Made::default();
@@ -51,17 +54,21 @@ impl Engine {
                 let message = "Docker did not make the sandbox within 5 minutes; check the daemon and its load";
                 Err(Error::new(ErrorKind::DeadlineExceeded, message))
             });
-            if let Ok(Attempt::Ready(attached)) = attempt {
-                return Ok(*attached);
-            }
-            // The seed goes last: until a sandbox has started, only the seed's removal takes their volumes along.
-            for container in [made.sandbox, made.seed].into_iter().flatten() {
-                remove::quietly(daemon, &container).await;
+            if !matches!(attempt, Ok(Attempt::Ready(_))) {
+                // The seed goes last: until a sandbox has started, only the seed's removal takes their volumes along.
+                for container in [made.sandbox, made.seed].into_iter().flatten() {
+                    remove::quietly(daemon, &container).await;
+                }
             }
             match attempt? {
+                Attempt::Ready(attached) => return Ok(*attached),
                 Attempt::GuestUnfit(reasons) => self.give_up_on_the_guest(reasons)?,
                 Attempt::NameTaken => tokio::time::sleep(Duration::from_millis(20)).await,
-                Attempt::KitGone | Attempt::Ready(_) => {}
+                Attempt::KitGone if kits_lost < MOST_KITS_LOST => kits_lost += 1,
+                Attempt::KitGone => {
+                    let message = "the volumes `sandbox-runner-kit-*` vanish as they are made; stop what prunes them";
+                    return Err(Error::new(ErrorKind::Conflict, message));
+                }
             }
         }
     }

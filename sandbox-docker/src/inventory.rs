@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sandbox_core::{Error, ErrorKind, Filter, PinnedImage, Result, SandboxInfo, SandboxState};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::daemon::{Daemon, or_empty, with_query};
@@ -53,13 +54,17 @@ fn state(name: &str) -> SandboxState {
 
 /// Looks up a container by its name or id. One that is not ours counts as absent.
 pub(crate) async fn container(daemon: &Daemon, reference: &str) -> Result<Option<Container>> {
+    let entry = inspect::<Value>(daemon, &format!("/containers/{reference}/json"), "inspect the container").await?;
+    Ok(entry.as_ref().and_then(Container::read))
+}
+
+/// Podman, and Docker with a layer half removed, fail on what is on its way out. A little later it is simply absent.
+async fn inspect<T: DeserializeOwned>(daemon: &Daemon, path: &str, action: &str) -> Result<Option<T>> {
     let mut tries_left = 5;
     loop {
-        match daemon.find::<Value>(&format!("/containers/{reference}/json")).await {
-            // Podman, and Docker with a layer half removed, fail on a container that is on its way out.
+        match daemon.find(path).await {
             Err(error) if status(&error) == Some(500) && tries_left > 0 => tries_left -= 1,
-            Err(error) => return Err(failed("inspect the container", error)),
-            Ok(entry) => return Ok(entry.as_ref().and_then(Container::read)),
+            found => return found.map_err(|error| failed(action, error)),
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -120,7 +125,7 @@ impl Image {
 }
 
 pub(crate) async fn find_image(daemon: &Daemon, reference: &str) -> Result<Option<Image>> {
-    daemon.find(&format!("/images/{reference}/json")).await.map_err(|error| failed("inspect the image", error))
+    inspect(daemon, &format!("/images/{reference}/json"), "inspect the image").await
 }
 
 pub(crate) async fn image(daemon: &Daemon, pinned: &PinnedImage) -> Result<Image> {

@@ -67,14 +67,15 @@ fn judge(container: &Container, now: SystemTime) -> Verdict {
 }
 
 async fn sweep_volumes(daemon: &Daemon, now: SystemTime) -> Result<()> {
-    let all = volumes::all(daemon).await?;
     let mut outcome = Ok(());
-    for volume in all.iter().filter(|volume| volume.is(Purpose::Throwaway)) {
-        if volume.claim().is_some_and(|claim| claim.is_abandoned(now)) {
+    for volume in volumes::unused(daemon).await?.iter().filter(|volume| volume.is(Purpose::Throwaway)) {
+        // Docker makes a volume for a container in one step, so an unused one has lost its container, as happens when
+        // the daemon restarts. Podman takes two steps.
+        if !daemon.facts.podman || volume.claim().is_some_and(|claim| claim.is_abandoned(now)) {
             outcome = outcome.and(volumes::remove_unless_used(daemon, &volume.name).await.map(drop));
         }
     }
-    outcome.and(kit::sweep(daemon, &all, now).await)
+    outcome.and(kit::sweep(daemon, &volumes::all(daemon).await?, now).await)
 }
 
 #[cfg(all(test, target_os = "linux"))]

@@ -7,7 +7,7 @@ use bollard::query_parameters::RemoveVolumeOptions;
 use sandbox_core::util::sha256_hex;
 use sandbox_core::{Error, ErrorKind, Result};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::claim::Claim;
 use crate::daemon::{Daemon, or_empty, with_query};
@@ -91,17 +91,32 @@ fn cache_prefix(project: &str) -> String {
     format!("{PREFIX}cache-{}-", &sha256_hex(project)[..32])
 }
 
+/// Makes a volume. One that exists stays as it is.
+pub(crate) async fn create(daemon: &Daemon, name: &str, labels: HashMap<String, String>) -> Result<()> {
+    let body = json!({"Name": name, "Labels": labels}).to_string().into_bytes();
+    daemon.post("/volumes/create", body, None).await.map(drop).map_err(|error| failed("create a volume", error))
+}
+
 pub(crate) async fn find(daemon: &Daemon, name: &str) -> Result<Option<Volume>> {
     daemon.find(&format!("/volumes/{name}")).await.map_err(|error| failed("inspect a volume", error))
 }
 
 pub(crate) async fn all(daemon: &Daemon) -> Result<Vec<Volume>> {
+    listing(daemon, &json!({"label": [PURPOSE_LABEL]})).await
+}
+
+/// The volumes, ours or not, that no container has.
+pub(crate) async fn unused(daemon: &Daemon) -> Result<Vec<Volume>> {
+    listing(daemon, &json!({"dangling": ["true"]})).await
+}
+
+async fn listing(daemon: &Daemon, filters: &Value) -> Result<Vec<Volume>> {
     #[derive(Deserialize)]
     struct Listing {
         #[serde(rename = "Volumes", default, deserialize_with = "or_empty")]
         volumes: Vec<Volume>,
     }
-    let path = with_query("/volumes", &[("filters", &json!({"label": [PURPOSE_LABEL]}).to_string())]);
+    let path = with_query("/volumes", &[("filters", &filters.to_string())]);
     Ok(daemon.get::<Listing>(&path).await.map_err(|error| failed("list volumes", error))?.volumes)
 }
 
@@ -124,8 +139,9 @@ pub(crate) async fn remove_cache(daemon: &Daemon, project: &str) -> Result<()> {
 }
 
 async fn remove_kept(daemon: &Daemon, what: &str, chosen: impl Fn(&str) -> bool) -> Result<()> {
-    for volume in all(daemon).await? {
-        if volume.is(Purpose::Kept) && chosen(&volume.name) && !remove_unless_used(daemon, &volume.name).await? {
+    // They are known by name alone, as Podman drops the labels of a volume that a mount makes.
+    for volume in listing(daemon, &json!({})).await? {
+        if chosen(&volume.name) && !remove_unless_used(daemon, &volume.name).await? {
             return Err(Error::new(ErrorKind::Conflict, format!("{what} is in use; destroy its sandboxes first")));
         }
     }

@@ -13,7 +13,7 @@ pub(crate) mod seed;
 
 use std::time::{Duration, SystemTime};
 
-use bollard::models::{ContainerCreateBody, HostConfig, Mount, VolumeCreateRequest};
+use bollard::models::{ContainerCreateBody, HostConfig, Mount};
 use bollard::query_parameters::{CreateContainerOptions, DownloadFromContainerOptions, UploadToContainerOptions};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
@@ -35,6 +35,8 @@ pub(crate) const ETC: &str = "/etc";
 /// The guest's name in the first volume.
 pub(crate) const GUEST_FILE: &str = "sandbox-runner-guest";
 
+/// No image can have a program there.
+const NO_PROGRAM: &str = "/dev/null/cannot-run";
 const STEM_LABEL: &str = "sandbox-runner.kit";
 const IMAGE_LABEL: &str = "sandbox-runner.image";
 /// Raised when what a kit holds changes.
@@ -89,8 +91,19 @@ impl Kit {
         user: User,
         guest: Option<&Binary>,
     ) -> Result<Self> {
+        // A mount would make them too, but Podman would drop their labels.
+        for (name, _) in self.volumes() {
+            volumes::create(daemon, &name, Purpose::Kit.labels()).await?;
+        }
         let mounts: Vec<_> = self.volumes().map(|(name, path)| Purpose::Kit.mount(Some(name), path)).collect();
         create_helper(daemon, helper, &image.id, &mounts).await?;
+        if daemon.facts.podman {
+            // Podman fills volumes only on the way to a start, which then fails for want of a program.
+            match daemon.api.start_container(helper, None).await {
+                Err(error) if !error.to_string().contains(NO_PROGRAM) => return Err(failed("prepare volumes", error)),
+                _ => {}
+            }
+        }
         let (passwd, group) =
             (download(daemon, helper, "/etc/passwd").await?, download(daemon, helper, "/etc/group").await?);
         // The daemon writes the last three only for a container that has a network.
@@ -109,14 +122,11 @@ impl Kit {
 
         let mut labels = Purpose::KitMarker.labels();
         labels.extend([(STEM_LABEL.to_owned(), self.stem.clone()), (IMAGE_LABEL.to_owned(), image.id.clone())]);
-        let request =
-            VolumeCreateRequest { name: Some(self.marker.clone()), labels: Some(labels), ..Default::default() };
-        let body = serde_json::to_vec(&request).expect("a request has only text keys");
-        let created = daemon.post("/volumes/create", body, None).await;
+        let created = volumes::create(daemon, &self.marker, labels).await;
         // Whether ours was the first or not, and however the daemon puts that, the marker that exists now counts.
         match (volumes::find(daemon, &self.marker).await?, created) {
             (Some(marker), _) => Ok(self.clone().named_by(&marker)),
-            (None, created) => created.map(|_| self.clone()).map_err(|error| failed("create a volume", error)),
+            (None, created) => created.map(|()| self.clone()),
         }
     }
 
@@ -218,12 +228,12 @@ fn paths(image: &Image) -> Result<Vec<String>> {
     Ok([ETC.to_owned()].into_iter().chain(others).collect())
 }
 
-/// Creates a container that is never started, which makes the daemon fill its empty volumes from `image`.
+/// Creates a container in which nothing can run, which makes the daemon fill its empty volumes from `image`.
 async fn create_helper(daemon: &Daemon, name: &str, image: &str, mounts: &[Mount]) -> Result<()> {
     let host = HostConfig { mounts: Some(mounts.to_vec()), network_mode: Some("none".into()), ..Default::default() };
     let body = ContainerCreateBody {
         image: Some(image.to_owned()),
-        entrypoint: Some(vec!["/never-started".to_owned()]),
+        entrypoint: Some(vec![NO_PROGRAM.to_owned()]),
         user: Some(User::ROOT.to_string()),
         working_dir: Some("/".to_owned()),
         network_disabled: Some(true),

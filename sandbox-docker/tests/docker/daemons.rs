@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use sandbox_core::util::sha256_hex;
-use sandbox_core::{Capability, CheckStatus, Command, ErrorKind, Swappable};
+use sandbox_core::{Capability, CheckStatus, Command, ErrorKind, Network, Swappable};
 use sandbox_docker::{DockerBackend, DockerConfig, Transport};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -94,6 +94,46 @@ async fn a_passing_error_does_not_give_up_on_the_guest() {
     assert!(containers_of(&test).await.is_empty());
     let sandbox = runner.create(spec).await.unwrap();
     assert!(sandbox.capabilities().contains(Capability::Guest));
+    sandbox.destroy().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Docker"]
+async fn a_failed_self_test_gives_the_exec_transport_unless_that_would_weaken_the_sandbox() {
+    let relay =
+        Relay::new(
+            |line| if line.contains("name=sandbox-runner-box") { Action::DisplaceTheGuest } else { Action::Pass },
+        );
+    let test = unique();
+    let spec = small_spec().await.label("test", &test);
+    for (config, spec) in [
+        (relay.config().transport(Transport::Guest), spec.clone()),
+        (relay.config(), spec.clone().require(Capability::Guest)),
+        (relay.config(), spec.clone().network(Network::allow(["example.com"]).unwrap())),
+    ] {
+        assert_eq!(runner(config).await.create(spec).await.unwrap_err().kind(), ErrorKind::Unsupported);
+    }
+    assert!(containers_of(&test).await.is_empty());
+
+    let runner = runner(relay.config()).await;
+    let sandbox = runner.create(spec).await.unwrap();
+    assert_eq!(stdout(&sandbox, "echo works").await, "works");
+    assert!(!sandbox.capabilities().contains(Capability::Guest) && !runner.capabilities().contains(Capability::Guest));
+    let checks = runner.backend().diagnose().await;
+    assert!(checks[1].status == CheckStatus::Limited && checks[1].detail.contains("not PID 1"), "{checks:?}");
+    sandbox.destroy().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Docker"]
+async fn a_detached_sandbox_is_reached_again_after_a_cut() {
+    let relay = Relay::new(|_| Action::Pass);
+    let sandbox = runner(relay.config()).await.create(small_spec().await.detached(true)).await.unwrap();
+    sandbox.write("file", "kept").await.unwrap();
+    relay.cut();
+    eventually("the cut shows", async || sandbox.keep_alive().await.is_err()).await;
+    relay.mend();
+    assert_eq!(stdout(&sandbox, "cat file").await, "kept");
     sandbox.destroy().await.unwrap();
 }
 

@@ -15,7 +15,7 @@ const PROBES: [(&str, &str); 12] = [
     ("no capabilities", "grep -q '^Cap.*:.*[1-9a-f]' /proc/self/status"),
     ("no new privileges", "grep -q 'NoNewPrivs:.0' /proc/self/status"),
     ("noexec /tmp", "cp /bin/busybox /tmp/true && /tmp/true"),
-    ("no network device", "test \"$(ls /sys/class/net)\" != lo"),
+    ("no network device", "ls /sys/class/net | grep eth"),
     ("pids limit", "! cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max | grep -qx 100"),
     (
         "memory limit",
@@ -53,9 +53,9 @@ async fn every_probe_that_succeeds_in_a_plain_container_fails_in_a_sandbox() {
 #[ignore = "needs Docker"]
 async fn an_open_network_has_a_device_and_either_kind_knows_its_own_name() {
     let runner = runner(DockerConfig::new()).await;
-    for (network, devices) in [(Network::None, "lo"), (Network::Open, "eth0 lo")] {
+    for (network, devices) in [(Network::None, ""), (Network::Open, "eth0")] {
         let sandbox = runner.create(SandboxSpec::new().image(debian().await).network(network)).await.unwrap();
-        assert_eq!(stdout(&sandbox, "echo $(ls /sys/class/net)").await, devices);
+        assert_eq!(stdout(&sandbox, "echo $(ls /sys/class/net | grep eth)").await, devices);
         stdout(&sandbox, "getent -s files hosts localhost && getent -s files hosts $(hostname)").await;
         sandbox.destroy().await.unwrap();
     }

@@ -1,5 +1,6 @@
 //! Images that were not made with a sandbox in mind.
 
+use bollard::query_parameters::RemoveVolumeOptions;
 use futures::future::join_all;
 use sandbox_core::{Command, ErrorKind, PinnedImage, Runner, SandboxSpec};
 use sandbox_docker::{DockerConfig, Transport};
@@ -45,8 +46,8 @@ impl Image {
     async fn remove(self, runner: &Runner) {
         let kit = self.kit().await;
         docker(&["rmi", self.0.as_str()]).await;
-        runner.sweep().await.unwrap();
-        assert!(!any_exists(&kit).await);
+        // The daemon lets go of a container's volumes a moment after it stops listing the container.
+        eventually("the kit is swept", async || runner.sweep().await.is_ok() && !any_exists(&kit).await).await;
     }
 }
 
@@ -120,7 +121,7 @@ async fn first_uses_that_race_keep_one_kit_and_a_pruned_one_is_made_again() {
     let mut kit = image.kit().await;
     kit.sort();
     let [_marker, etc] = &kit[..] else { panic!("{kit:?}") };
-    docker(&["volume", "rm", etc]).await;
+    eventually("it is pruned", async || api().remove_volume(etc, None::<RemoveVolumeOptions>).await.is_ok()).await;
     works().await;
     assert_eq!(image.kit().await.len(), 2);
     image.remove(&runner(DockerConfig::new()).await).await;

@@ -19,6 +19,8 @@ pub(crate) enum Action {
     Refuse(u16, &'static str),
     /// Adds this warning to the answer to a create.
     Warn(&'static str),
+    /// Puts an init process in front of the guest, which then fails its self-test.
+    DisplaceTheGuest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,6 +122,14 @@ async fn exchange(client: &mut UnixStream, daemon: &mut UnixStream, shared: &Sha
     let (status, body) = match action {
         Action::Pass | Action::Hold => {
             daemon.write_all(first_line.as_bytes()).await?;
+            return tokio::io::copy_bidirectional(client, daemon).await.map(drop);
+        }
+        Action::DisplaceTheGuest => {
+            let mut request = first_line + &read_through(client, br#""Init":false"#).await?;
+            if request.contains("sandbox-runner-guest") {
+                request = request.replace(r#""Init":false"#, r#""Init":true "#);
+            }
+            daemon.write_all(request.as_bytes()).await?;
             return tokio::io::copy_bidirectional(client, daemon).await.map(drop);
         }
         Action::Refuse(status, message) => (status, serde_json::json!({"message": message})),

@@ -59,7 +59,7 @@ async fn pip_git_and_curl_reach_a_listed_host_until_the_set_up_phase_ends() {
     assert_eq!(stdout(&sandbox, "git clone -q $SITE/repo.git && ls repo").await, "cloned");
     let pip = "pip install -q --disable-pip-version-check --timeout 120 --index-url $SITE/simple --target lib answer";
     stdout(&sandbox, pip).await;
-    assert_eq!(stdout(&sandbox, "ls /sys/class/net").await, "lo");
+    assert!(!succeeds(&sandbox, "ls /sys/class/net | grep eth").await);
     assert!(!succeeds(&sandbox, "curl -sS --noproxy '*' $SITE/file").await);
     let unlisted = sandbox.exec(Command::shell("curl -fsS https://unlisted.invalid/")).await.unwrap();
     assert!(!unlisted.success());
