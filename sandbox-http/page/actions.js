@@ -58,7 +58,7 @@ export function confirmDelete(profile, deleted) {
     deleted();
   };
   const dialog = openDialog({
-    title: t("delete.title", profile.name || profile.id),
+    title: t("delete.title", profile.name),
     size: "small",
     body: [h("p", {}, t("delete.text")), failure],
     actions: [

@@ -3,6 +3,7 @@
 import { ApiError, call, follow } from "./api.js";
 import { badge, button, errorNotice, fill, h, openDialog } from "./dom.js";
 import { t } from "./i18n.js";
+import { label } from "./phrases.js";
 
 /** @typedef {"build" | "rebuild" | "pull" | "watch"} Action */
 
@@ -31,7 +32,7 @@ export async function openBuild(profile, action, mayStop, changed) {
     hidden: !mayStop,
   });
   const close = button(t("close"), () => dialog.close(), { autofocus: true });
-  const title = t(action === "pull" ? "pull.title" : "build.title", profile.name || profile.id);
+  const title = t(action === "pull" ? "pull.title" : "build.title", label(profile, "name"));
   const dialog = openDialog({ title, size: "wide", body: [state, log, outcome], actions: [stop, close] });
   const closed = new AbortController();
   dialog.addEventListener("close", () => closed.abort());

@@ -1,7 +1,8 @@
 /** A Dockerfile editor with line numbers, which shows each problem on its line. */
 
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, sentence } from "./dom.js";
 import { t } from "./i18n.js";
+import { translate } from "./phrases.js";
 
 /** @typedef {import("./api.js").Problem} Problem */
 
@@ -25,11 +26,13 @@ export function codeEditor(input) {
   const mark = (problems) => {
     const rows = input.value.split("\n").map((text, index) => {
       const problem = problems.find(({ line }) => line === index + 1);
-      return h("div", { class: problem && "flagged" }, text || " ", problem && h("em", {}, problem.message));
+      // The line has room for the cause. The list below adds the remedy.
+      const cause = problem && translate(problem.message).split("; ")[0].replaceAll("`", "");
+      return h("div", { class: problem && "flagged" }, text || " ", cause && h("em", {}, cause));
     });
     fill(lines, ...rows);
     const items = problems.map(({ line, message }) =>
-      h("li", {}, !!line && button(t("line", line), () => select(line), { class: "link" }), h("span", {}, message))
+      h("li", {}, !!line && button(t("line", line), () => select(line), { class: "link" }), sentence(message))
     );
     fill(list, ...items);
     input.ariaInvalid = String(problems.length > 0);

@@ -2,6 +2,7 @@
 
 import { ApiError } from "./api.js";
 import { has, t } from "./i18n.js";
+import { translate } from "./phrases.js";
 
 /** @typedef {Node | string | false | null | undefined} Child */
 
@@ -51,6 +52,7 @@ export function button(label, click, attributes = {}) {
  */
 export function openDialog({ title, body, actions, size = "", submit }) {
   const dialog = h("dialog", { class: size, "aria-label": title });
+  const warning = h("span", { class: "hint", role: "status" });
   /** @param {Event} event */
   const guarded = async (event) => {
     event.preventDefault();
@@ -67,13 +69,28 @@ export function openDialog({ title, body, actions, size = "", submit }) {
     { novalidate: true, submit: guarded },
     h("header", {}, h("h2", {}, title), button("×", () => dialog.close(), { class: "x", "aria-label": t("close") })),
     h("div", { class: "body" }, ...body),
-    h("footer", {}, ...actions),
+    h("footer", {}, warning, ...actions),
   );
+  // Escape is easy to press by mistake, so the first one does not throw typed text away.
+  let typed = false;
+  form.addEventListener("input", () => typed = true);
+  dialog.addEventListener("cancel", (event) => {
+    if (!typed) return;
+    event.preventDefault();
+    typed = false;
+    fill(warning, t("unsaved"));
+  });
   dialog.append(form);
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
   return dialog;
+}
+
+/** @param {string} message One of the server's, in which backticks mark code. */
+export function sentence(message) {
+  const parts = translate(message).split("`").map((part, index) => index % 2 ? h("code", {}, part) : part);
+  return h("span", { class: "sentence" }, ...parts);
 }
 
 /**
@@ -88,7 +105,7 @@ export function errorNotice(error, headlines = {}) {
     "div",
     { class: "notice bad", role: "alert" },
     h("strong", {}, t(has(key) ? key : "error.other")),
-    detail && h("p", { lang: "en" }, detail),
+    detail && h("p", {}, sentence(detail)),
   );
 }
 

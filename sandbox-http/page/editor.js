@@ -5,6 +5,7 @@ import { codeEditor } from "./code.js";
 import { button, errorNotice, fill, h, openDialog, toast } from "./dom.js";
 import { Form } from "./form.js";
 import { t } from "./i18n.js";
+import { label, translate } from "./phrases.js";
 
 /** @import { Catalogue, Profile } from "./api.js" */
 
@@ -59,7 +60,7 @@ function sourceSection(form, profile, bases) {
     const outcome = await call("POST", "/preview", value()).catch((error) => error);
     if (mine !== latest) return;
     if (chosen === "dockerfile") code.mark(outcome instanceof ApiError ? outcome.problems : []);
-    else composed.textContent = outcome instanceof Error ? outcome.message : outcome.dockerfile;
+    else composed.textContent = outcome instanceof Error ? translate(outcome.message) : outcome.dockerfile;
   };
   const checkSoon = () => {
     latest++;
@@ -101,6 +102,7 @@ function socketSection(checked, enabled) {
     h("label", {}, box, t("field.docker_socket")),
     h("p", { id: "socket-warning" }, t("socket.warning"), !enabled && ` ${t("socket.disabled")}`),
   );
+  box.addEventListener("change", () => element.scrollIntoView({ block: "nearest" }));
   return { element, value: () => box.checked };
 }
 
@@ -149,11 +151,13 @@ export function openEditor(catalogue, profile, saved, reasons) {
   );
   const cpus = form.input("cpus", profile.cpus, { ...byDefault, inputmode: "decimal" });
   const cache = { class: "mono", rows: 2, spellcheck: "false", placeholder: "PIP_CACHE_DIR=/cache/pip" };
+  const limits = h("div", { class: "row five" }, memory, cpus, ...sizes);
   const resources = h(
     "fieldset",
     {},
     h("legend", {}, t("section.resources")),
-    h("div", {}, h("div", { class: "row five" }, memory, cpus, ...sizes), h("p", { class: "hint" }, t("hint.sizes"))),
+    // These fields are too narrow for a sentence, so their problems go beneath the row.
+    h("div", {}, limits, ...limits.querySelectorAll(".error"), h("p", { class: "hint" }, t("hint.sizes"))),
     form.field("cache_env", h("textarea", cache, variables)),
   );
 
@@ -192,7 +196,7 @@ export function openEditor(catalogue, profile, saved, reasons) {
   };
 
   const dialog = openDialog({
-    title: isNew ? t("new") : t("editing", profile.name || profile.id || ""),
+    title: isNew ? t("new") : t("editing", label(/** @type {Profile} */ (profile), "name")),
     body: profile.builtin ? [failure, h("p", { class: "notice" }, t("builtin.note")), resources] : [
       failure,
       reasons ? h("div", { class: "notice" }, h("strong", {}, t("wizard.draft")), h("p", {}, reasons)) : null,

@@ -1,6 +1,6 @@
 /** Labelled inputs that can show the server's problems beside themselves. */
 
-import { fill, h } from "./dom.js";
+import { fill, h, sentence } from "./dom.js";
 import { has, t } from "./i18n.js";
 
 /** @typedef {HTMLInputElement | HTMLTextAreaElement | HTMLSelectElement} Control */
@@ -16,11 +16,11 @@ export class Form {
    */
   field(name, control, shown = control) {
     const id = `field-${name}`;
-    const error = h("p", { class: "error", id: `${id}-error`, lang: "en" });
+    const error = h("p", { class: "error", id: `${id}-error` });
     const hint = has(`hint.${name}`) && h("p", { class: "hint", id: `${id}-hint` }, t(`hint.${name}`));
     Object.assign(control, { id, name });
     control.setAttribute("aria-describedby", hint ? `${error.id} ${hint.id}` : error.id);
-    control.addEventListener("input", () => this.#mark(name, ""));
+    control.addEventListener("input", () => this.#mark(name, []));
     this.#fields.set(name, { control, error });
     return h("div", { class: "field" }, h("label", { for: id }, t(`field.${name}`)), shown, error, hint);
   }
@@ -53,7 +53,7 @@ export class Form {
     const visible = [...this.#fields].filter(([, { control }]) => control.checkVisibility());
     for (const [name] of visible) {
       const messages = problems.filter((problem) => owner(problem) === name).map(({ message }) => message);
-      this.#mark(name, messages.join("\n"));
+      this.#mark(name, messages);
     }
     visible.find(([, { control }]) => control.ariaInvalid === "true")?.[1].control.focus();
     return problems.filter((problem) => !visible.some(([name]) => name === owner(problem)));
@@ -61,12 +61,12 @@ export class Form {
 
   /**
    * @param {string} name
-   * @param {string} message
+   * @param {string[]} messages
    */
-  #mark(name, message) {
+  #mark(name, messages) {
     const field = this.#fields.get(name);
     if (!field) return;
-    field.control.ariaInvalid = String(message !== "");
-    fill(field.error, message || null);
+    field.control.ariaInvalid = String(messages.length > 0);
+    fill(field.error, ...messages.map(sentence));
   }
 }

@@ -2,8 +2,9 @@
 
 import { call } from "./api.js";
 import { plain } from "./build.js";
-import { badge, button, digest, errorNotice, fill, h, openDialog, table } from "./dom.js";
+import { badge, button, digest, errorNotice, fill, h, openDialog, sentence, table } from "./dom.js";
 import { has, language, t } from "./i18n.js";
+import { label } from "./phrases.js";
 
 /**
  * @typedef {object} Change
@@ -41,15 +42,27 @@ async function show(title, load) {
   fill(content, await load().catch((error) => errorNotice(error)));
 }
 
+/**
+ * @param {string} title
+ * @param {string} text
+ */
+function openLog(title, text) {
+  const log = h("pre", { class: "log", tabindex: 0 }, plain(text));
+  const close = button(t("close"), () => dialog.close(), { autofocus: true });
+  const dialog = openDialog({ title, size: "wide", body: [log], actions: [close] });
+  log.scrollTop = log.scrollHeight;
+}
+
 /** @param {import("./api.js").Profile} profile */
 export function openHistory(profile) {
-  return show(t("history.title", profile.name || profile.id), async () => {
+  const title = t("build.title", label(profile, "name"));
+  return show(t("history.title", label(profile, "name")), async () => {
     /** @type {{ builds: Build[] }} */
     const { builds } = await call("GET", `/${profile.id}/builds`);
     if (!builds.length) return h("p", { class: "empty" }, t("history.empty"));
     const rows = builds.map(({ time, actor, image, build: { outcome, duration_ms, error, log } }) => {
-      const detail = error ? h("p", { class: "hint", lang: "en" }, error) : image && digest(image);
-      const tail = log && h("details", {}, h("summary", {}, t("log")), h("pre", { tabindex: 0 }, plain(log)));
+      const detail = error ? h("p", { class: "hint" }, sentence(error)) : image && digest(image);
+      const tail = log && button(t("log"), () => openLog(title, log), { class: "link" });
       const result = h("div", { class: "lines-of" }, badge(outcome), detail, tail);
       return { cells: [moment(time), actor, duration(duration_ms), result] };
     });

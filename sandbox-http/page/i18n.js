@@ -17,6 +17,7 @@ const MESSAGES = {
   "retry": ["Try again", "Повторить"],
   "continue": ["Continue", "Продолжить"],
   "cancel": ["Cancel", "Отмена"],
+  "unsaved": ["Press Esc again to discard your changes.", "Нажмите Esc ещё раз, чтобы отбросить изменения."],
   "close": ["Close", "Закрыть"],
   "new": ["New profile", "Новый профиль"],
   "create": ["Create profile", "Создать профиль"],

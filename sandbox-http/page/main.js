@@ -8,6 +8,7 @@ import { openEditor } from "./editor.js";
 import { Form } from "./form.js";
 import { openAudit, openHistory } from "./history.js";
 import { language, LANGUAGES, setLanguage, t } from "./i18n.js";
+import { label } from "./phrases.js";
 
 /** @import { Catalogue, Profile } from "./api.js" */
 
@@ -45,26 +46,28 @@ function nameCell(profile) {
     h(
       "div",
       { class: "title" },
-      h("strong", {}, profile.name || profile.id),
-      h("code", {}, profile.id),
+      h("strong", {}, label(profile, "name")),
+      profile.name !== profile.id && h("code", {}, profile.id),
       profile.builtin && h("span", { class: "tag" }, t("builtin")),
       profile.docker_socket && h("span", { class: "tag bad", title: t("socket.warning") }, t("socket.tag")),
     ),
-    profile.description && h("p", { class: "hint" }, profile.description),
+    profile.description && h("p", { class: "hint" }, label(profile, "description")),
   );
 }
 
 /** @param {Profile} profile */
 function resourcesCell({ memory, cpus, scratch_size, tmp_size, shm_size }) {
-  /** @param {(string | null)[]} parts */
-  const join = (parts) => parts.filter(Boolean).map((part) => String(part).replaceAll(" ", "\u00a0")).join(" · ");
   /** @param {string} size */
   const spell = (size) => size.replace(/^(\d+)([kmgt])$/, (_, count, unit) => `${count} ${t(`unit.${unit}`)}`);
-  const main = join([memory && spell(memory), cpus && t("cpus", Number(cpus).toLocaleString(language()))]);
-  const mounts = Object.entries({ scratch: scratch_size, tmp: tmp_size, shm: shm_size });
-  const rest = join(mounts.map(([name, size]) => size && `${name} ${spell(size)}`));
-  if (!main && !rest) return h("span", { class: "muted" }, t("default"));
-  return h("div", { class: "lines-of" }, main && h("span", {}, main), rest && h("p", { class: "hint" }, rest));
+  const main = [memory && spell(memory), cpus && t("cpus", Number(cpus).toLocaleString(language()))].filter(Boolean);
+  const mounts = Object.entries({ scratch: scratch_size, tmp: tmp_size, shm: shm_size })
+    .flatMap(([name, size]) => size ? [h("span", {}, `${name} ${spell(size)}`)] : []);
+  return h(
+    "div",
+    { class: "lines-of resources" },
+    main.length ? h("span", {}, main.join(" · ")) : h("span", { class: "muted" }, t("default")),
+    mounts.length > 0 && h("p", { class: "hint" }, ...mounts),
+  );
 }
 
 /**

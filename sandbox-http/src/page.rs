@@ -20,7 +20,7 @@ const FILES: &[(&str, &str, &str)] = files! {
     "image/svg+xml": "icon.svg";
     "text/css": "page.css" "dialog.css";
     "text/javascript": "actions.js" "api.js" "build.js" "code.js" "dom.js" "editor.js" "form.js" "history.js";
-    "text/javascript": "i18n.js" "main.js";
+    "text/javascript": "i18n.js" "main.js" "phrases.js";
 };
 
 pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

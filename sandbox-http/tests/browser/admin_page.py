@@ -151,7 +151,8 @@ def build_a_profile(page: Page, id: str, name: str, words: dict[str, str]) -> No
 
     page.fill(dockerfile_override="\n".join(lines[::2]))
     page.click("dialog footer .primary")
-    page.sees("#field-memory-error", "not a size")
+    page.sees("#field-memory-error", words["not a size"])
+    page.look(f"{language}-invalid")
     assert not page.all(".flagged") and page.driver.switch_to.active_element == page.one("[name=memory]")
     page.fill(memory="1g" + Keys.ENTER)
     page.closed()
@@ -172,6 +173,10 @@ def build_a_profile(page: Page, id: str, name: str, words: dict[str, str]) -> No
     page.click(f"{row} [data-action=history]")
     page.sees(".records", digest[:19])
     page.look(f"{language}-history")
+    page.click(".records .link")
+    page.sees(".log", f"{id}-42")
+    page.press(Keys.ESCAPE)
+    page.until("the log closed", lambda: not page.all(".log"))
     page.escape()
 
 
@@ -185,7 +190,13 @@ def tour(page: Page, url: str, token: str) -> None:
     page.sees("[data-key=node]", "Not built")
     assert token not in page.driver.current_url
 
-    english = {"new": "New profile", "line": "Line 2", "not built": "Not built", "ready": "Ready"}
+    english = {
+        "new": "New profile",
+        "line": "Line 2",
+        "not built": "Not built",
+        "ready": "Ready",
+        "not a size": "is not a size",
+    }
     build_a_profile(
         page, "native", "Native modules", english | {"language": "en", "description": "Python with gcc"}
     )
@@ -234,13 +245,22 @@ def tour(page: Page, url: str, token: str) -> None:
     page.escape()
 
     page.click("[data-action=ru]")
-    russian = {"new": "Новый профиль", "line": "Строка 2", "not built": "Не собран", "ready": "Готов"}
+    russian = {
+        "new": "Новый профиль",
+        "line": "ADD запрещён",
+        "not built": "Не собран",
+        "ready": "Готов",
+        "not a size": "не размер",
+    }
     build_a_profile(page, "reports", "Отчёты", russian | {"language": "ru", "description": "Сборка отчётов"})
 
     page.screen(360, 780, "dark")
     page.look("narrow")
     page.click("[data-key=reports] [data-action=edit]")
     page.look("narrow-editor")
+    page.fill(name="Typed")
+    page.press(Keys.ESCAPE)
+    page.sees("dialog footer", "Esc")
     page.escape()
 
     Gateway.as_reader = True
