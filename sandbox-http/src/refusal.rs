@@ -69,6 +69,8 @@ impl IntoResponse for Refusal {
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "5"),
+            // The rest of the body is never read, so the connection cannot be used again.
+            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::REQUEST_TIMEOUT => (header::CONNECTION, "close"),
             _ => return response,
         };
         response.headers_mut().insert(name, HeaderValue::from_static(value));

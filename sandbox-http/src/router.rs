@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::map_response;
+use axum::middleware::{map_request, map_response};
 use axum::response::Response;
 use axum::routing::get;
 use futures::FutureExt;
@@ -14,6 +14,7 @@ use sandbox_core::catalog::{Catalog, Model};
 use sandbox_core::{Result, SandboxSpec};
 
 use crate::access::Gate;
+use crate::extract::buffer_body;
 use crate::refusal::Refusal;
 use crate::relay::SpecSource;
 use crate::{Access, Caller, HttpConfig, catalog, page, relay};
@@ -92,6 +93,7 @@ impl SandboxRouter {
             .method_not_allowed_fallback(async move || {
                 Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", wrong_method)
             })
+            .layer(map_request(buffer_body))
             .layer(map_response(harden)))
     }
 }

@@ -4,6 +4,8 @@ mod access;
 mod builds;
 mod catalog;
 mod docker;
+#[cfg(target_os = "linux")]
+mod e2b;
 mod fake;
 mod relays;
 mod server;

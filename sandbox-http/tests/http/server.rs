@@ -89,8 +89,7 @@ impl Server {
         #[allow(deprecated, reason = "it is the provider that the crate itself installs")]
         rustls::crypto::ring::default_provider().install_default().ok();
         let address = listen(Router::new().nest("/teams/{team}", router.build().unwrap())).await;
-        // With no connections kept, one that the server closed after a refusal cannot fail a later request.
-        let client = Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0).build().unwrap();
+        let client = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         Self { base: format!("{address}/teams/blue"), client }
     }
 
