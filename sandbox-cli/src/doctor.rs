@@ -77,7 +77,7 @@ async fn examine(settings: &Settings, kind: BackendKind, selected: bool, full: b
 }
 
 fn show(finding: &Finding) {
-    let verdict = if finding.works { "works" } else { "does not work" };
+    let verdict = if finding.works { "works" } else { "not available" };
     print::out(format!("\n{}{}: {verdict}", finding.backend, if finding.selected { " (in use)" } else { "" }));
     for check in &finding.checks {
         let mark = match check.status {

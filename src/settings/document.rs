@@ -8,7 +8,6 @@ use sandbox_core::backend::Env;
 use sandbox_core::catalog::CatalogConfig;
 use sandbox_core::util::{duration_text, excerpt};
 use sandbox_core::{Cpus, Error, HostRule, PinnedImage, Problem, Result, Size};
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
@@ -42,13 +41,13 @@ macro_rules! table {
         #[cfg(feature = $feature)]
         type $name = $config;
         #[cfg(not(feature = $feature))]
-        type $name = IgnoredAny;
+        type $name = serde::de::IgnoredAny;
     };
 }
 table!(Host, "host", sandbox_host::HostConfig);
 table!(Docker, "docker", sandbox_docker::DockerConfig);
 table!(E2b, "e2b", sandbox_e2b::E2bConfig);
-table!(K8s, "k8s", IgnoredAny);
+table!(K8s, "k8s", serde::de::IgnoredAny);
 table!(Http, "http", sandbox_http::HttpConfig);
 table!(Model, "http", sandbox_http::ModelConfig);
 

@@ -61,6 +61,7 @@ impl Settings {
         Ok(runner)
     }
 
+    #[allow(clippy::match_single_binding, reason = "it has one arm when no backend is compiled in")]
     async fn connect(&self) -> Result<Arc<dyn Swappable>> {
         match self.backend().unwrap_or_default() {
             #[cfg(feature = "host")]
