@@ -31,7 +31,8 @@ impl fmt::Display for Mechanism {
 /// Settings for a [`HostBackend`](crate::HostBackend), which are also the `[host]` table of `sandbox.toml`.
 ///
 /// In the lists of readable, writable and hidden paths, `~` is the home and a relative path starts at each sandbox's
-/// workspace. The most specific path wins, and of two equal ones the stricter.
+/// workspace. The most specific path wins, and of two equal ones the stricter. Patterns and variables are refused.
+/// In the other settings, `~` is the user's own home and a relative path starts at the current directory.
 ///
 /// ```
 /// use sandbox_host::{HostConfig, Mechanism};
@@ -96,7 +97,7 @@ impl HostConfig {
         self
     }
 
-    /// The home to hide and to look for toolchains in, in place of the user's.
+    /// The home to look for toolchains in, in place of the user's. Both are hidden, with their credentials.
     pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.home = Some(folder.into());
         self
@@ -121,6 +122,8 @@ impl HostConfig {
     }
 
     /// The cgroup v2 folder under which limits are set. By default it is the nearest one that this user may use.
+    ///
+    /// If it cannot be used, there is no backend.
     pub fn cgroup(mut self, folder: impl Into<PathBuf>) -> Self {
         self.cgroup = Some(folder.into());
         self

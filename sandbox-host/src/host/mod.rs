@@ -16,7 +16,7 @@ pub(crate) use self::engine::Engine;
 pub(crate) use self::site::{Purpose, Site};
 #[cfg(target_os = "linux")]
 use crate::linux::cgroup::Cgroups;
-use crate::policy::Machine;
+use crate::policy::{Machine, expand_home};
 use crate::state::{Name, State};
 use crate::{HostConfig, NAME};
 
@@ -34,18 +34,25 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(config: HostConfig) -> Result<Self> {
+    pub(crate) fn new(mut config: HostConfig) -> Result<Self> {
+        let users_home = std::env::home_dir();
+        let HostConfig { home, state_dir: state, bwrap, guest, cgroup, .. } = &mut config;
+        for path in [home, state, bwrap, guest, cgroup].into_iter().flatten() {
+            *path = std::path::absolute(expand_home(path, users_home.as_deref())?).map_err(|error| {
+                Error::io(format_args!("cannot use `{}` in the host settings", path.display()), error)
+            })?;
+        }
         let folder = config.state_dir.clone().map_or_else(|| state_dir().map(|state| state.join(NAME)), Ok)?;
         #[cfg(target_os = "linux")]
-        let cgroups = Cgroups::find(config.cgroup.as_deref());
+        let cgroups = Cgroups::find(config.cgroup.as_deref())?;
         #[cfg(target_os = "linux")]
         let state = State::open(&folder, cgroups.parents())?;
         #[cfg(not(target_os = "linux"))]
         let state = State::open(&folder, Vec::new())?;
 
         let ours: Vec<_> = [Ok(state.root.clone()), state_dir(), config_dir()].into_iter().flatten().collect();
-        let home = config.home.clone().or_else(std::env::home_dir);
-        let machine = Machine::survey(home.as_deref(), &ours, |name| std::env::var(name).ok());
+        let homes: Vec<_> = config.home.iter().cloned().chain(users_home).collect();
+        let machine = Machine::survey(&homes, &ours, |name| std::env::var(name).ok());
         Ok(Self {
             config,
             machine,

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
-use sandbox_core::{Capability, Cpus, Limits};
+use sandbox_core::{Capability, Cpus, Error, Limits, Result};
 
 use crate::state::Name;
 
@@ -31,9 +31,18 @@ struct Parent {
 pub(crate) struct Cgroups(Vec<Parent>);
 
 impl Cgroups {
-    pub(crate) fn find(chosen: Option<&Path>) -> Self {
+    /// Fails if the `chosen` folder cannot be used, because the user may count on the limits that it has itself.
+    pub(crate) fn find(chosen: Option<&Path>) -> Result<Self> {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"), chosen)
+        let found = Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"), chosen);
+        match chosen.filter(|_| !found.0.iter().any(|parent| parent.unified)) {
+            Some(folder) => Err(Error::invalid(format!(
+                "{} is not a cgroup v2 folder that this user may write and that hands down memory, cpu or pids; \
+                 correct the setting `cgroup`",
+                folder.display()
+            ))),
+            None => Ok(found),
+        }
     }
 
     fn from_tables(mounts: &str, memberships: &str, chosen: Option<&Path>) -> Self {
@@ -226,6 +235,18 @@ mod tests {
         let written: Vec<_> = found.0.iter().flat_map(|parent| settings(parent, &limits)).collect();
         let expected = [("memory.max", "67108864"), ("memory.swap.max", "0"), ("pids.max", "4096")];
         assert_eq!(written, expected.map(|(file, value)| (file, value.to_owned())));
+    }
+
+    #[test]
+    fn a_chosen_folder_is_used_or_refused() {
+        let root = tempfile::tempdir().unwrap();
+        cgroup(root.path(), "delegated", "cpu memory pids\n");
+        cgroup(root.path(), "leaf", "\n");
+        let find = |name| Cgroups::find(Some(&root.path().join(name)));
+        assert_eq!(find("delegated").unwrap().parents(), [root.path().join("delegated")]);
+        for name in ["leaf", "absent"] {
+            assert!(find(name).unwrap_err().to_string().contains("the setting `cgroup`"), "{name}");
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_core::{Error, ErrorKind, Result};
 
-use super::{Access, Kind, Link, Machine, Policy, Reach, Resolved, Rule, environment, git, resolve};
+use super::{Access, Kind, Link, Machine, Policy, Reach, Resolved, Rule, environment, expand_home, git, resolve};
 use crate::HostConfig;
 
 /// One sandbox's part of a policy. The folders of our own are resolved, and need not exist yet.
@@ -62,7 +62,7 @@ struct Draft<'a> {
 impl Draft<'_> {
     fn defaults(&mut self, network: Reach) {
         let machine = self.machine;
-        for path in machine.private.iter().chain(&machine.home) {
+        for path in machine.private.iter().chain(&machine.homes) {
             self.hide(path);
         }
         for found in &machine.readable {
@@ -127,7 +127,13 @@ impl Draft<'_> {
             for given in paths {
                 let path = self.expand(given)?;
                 let found = resolve_given(&workspace.join(&path))?;
-                if access == Access::Hidden
+                if found.kind == Kind::Missing && is_for_a_shell(given) {
+                    // It would otherwise be taken for a file that is absent, and hide nothing.
+                    return Err(Error::invalid(format!(
+                        "{} in the host settings names no file: patterns and variables are not expanded; list each path",
+                        given.display()
+                    )));
+                } else if access == Access::Hidden
                     && ["/dev", "/proc", "/sys"].iter().any(|folder| found.path.starts_with(folder))
                 {
                     let message =
@@ -181,7 +187,7 @@ impl Draft<'_> {
         if machine.ours.iter().any(|ours| is_within(path, ours)) || path.starts_with("/proc") {
             return Err(forbidden(path, "belongs to the sandbox runner or the kernel; choose another folder"));
         }
-        let precious = machine.home.iter().chain(&machine.ours).find(|precious| is_within(precious, path));
+        let precious = machine.homes.iter().chain(&machine.ours).find(|precious| is_within(precious, path));
         match precious.filter(|_| access == Access::Write) {
             Some(inner) => Err(forbidden(path, &format!("contains {}; choose a folder further down", inner.display()))),
             None => Ok(()),
@@ -189,11 +195,7 @@ impl Draft<'_> {
     }
 
     fn expand(&self, path: &Path) -> Result<PathBuf> {
-        match (path.strip_prefix("~"), &self.machine.home) {
-            (Ok(rest), Some(home)) => Ok(home.join(rest)),
-            (Ok(_), None) => Err(Error::invalid(format!("there is no home for {}; write it in full", path.display()))),
-            (Err(_), _) => Ok(path.to_owned()),
-        }
+        expand_home(path, self.machine.homes.first().map(PathBuf::as_path))
     }
 
     fn grant(&mut self, found: &Resolved, access: Access) {
@@ -220,6 +222,12 @@ impl Draft<'_> {
         }
         policy
     }
+}
+
+/// Whether a path looks like a pattern, a variable or another user's home.
+fn is_for_a_shell(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    text.contains(['*', '?', '$']) || (text.starts_with('~') && !path.starts_with("~"))
 }
 
 /// Whether commands could list a folder and, if asked, change it. Root's have only the rights that the mode gives.

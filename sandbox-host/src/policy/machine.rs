@@ -113,7 +113,8 @@ const ROOT_CREDENTIALS: &[&str] = &[
 /// The facts about a machine and its user that policies are made from. They are gathered once for each backend.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Machine {
-    pub(crate) home: Option<PathBuf>,
+    /// All are hidden. The first is `~`, and has the toolchains.
+    pub(crate) homes: Vec<PathBuf>,
     /// The folders of our state and our settings.
     pub(crate) ours: Vec<PathBuf>,
     pub(crate) readable: Vec<Resolved>,
@@ -127,18 +128,18 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// `variable` reads the caller's environment, and `home` replaces the one named there.
-    pub(crate) fn survey(home: Option<&Path>, ours: &[PathBuf], variable: impl Fn(&str) -> Option<String>) -> Self {
+    /// `variable` reads the caller's environment.
+    pub(crate) fn survey(homes: &[PathBuf], ours: &[PathBuf], variable: impl Fn(&str) -> Option<String>) -> Self {
         let (system, private) =
             if cfg!(target_os = "macos") { (&["/"][..], MACOS_PRIVATE) } else { (LINUX_SYSTEM, LINUX_PRIVATE) };
         // Containers give users without an account `/` as their home, which is nobody's secret.
-        let home = home.filter(|home| home.is_absolute() && home.parent().is_some());
+        let homes: Vec<_> = homes.iter().filter(|home| home.is_absolute() && home.parent().is_some()).collect();
         let mut machine = Self {
-            home: home.and_then(resolved),
+            homes: homes.iter().filter_map(resolved).collect(),
             ours: ours.iter().filter_map(resolved).collect(),
             readable: system.iter().filter_map(existing).collect(),
             private: private.iter().filter_map(resolved).collect(),
-            credentials: home
+            credentials: homes
                 .iter()
                 .flat_map(|home| HOME_CREDENTIALS.iter().map(|name| home.join(name)))
                 .filter_map(resolved)
@@ -156,9 +157,9 @@ impl Machine {
 
         for (folder, name, part) in TOOLCHAINS {
             let moved = name.and_then(&variable).map(PathBuf::from).filter(|root| root.is_absolute());
-            let Some(root) = moved.or_else(|| Some(home?.join(folder))) else { continue };
+            let Some(root) = moved.or_else(|| Some(homes.first()?.join(folder))) else { continue };
             let Some(found) = existing(root.join(part)) else { continue };
-            if machine.home.as_ref().is_some_and(|home| home.starts_with(&found.path)) {
+            if machine.homes.iter().any(|home| home.starts_with(&found.path)) {
                 continue;
             }
             machine.readable.push(found);

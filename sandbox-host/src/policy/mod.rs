@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::build::Request;
 pub(crate) use self::machine::Machine;
-pub(crate) use self::paths::{Kind, Link, Resolved, resolve};
+pub(crate) use self::paths::{Kind, Link, Resolved, expand_home, resolve};
 
 /// What may be done to a path, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use sandbox_core::Error;
 use serde::{Deserialize, Serialize};
 
 /// The kernel's own limit on the links in one path.
@@ -39,6 +40,15 @@ impl Resolved {
     /// A folder whose path is known to be resolved already.
     pub(crate) fn folder(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), kind: Kind::Folder, links: Vec::new() }
+    }
+}
+
+/// Puts `home` in the place of a leading `~`.
+pub(crate) fn expand_home(path: &Path, home: Option<&Path>) -> Result<PathBuf, Error> {
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => Ok(home.join(rest)),
+        (Ok(_), None) => Err(Error::invalid(format!("there is no home for {}; write it in full", path.display()))),
+        (Err(_), _) => Ok(path.to_owned()),
     }
 }
 

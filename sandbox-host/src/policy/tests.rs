@@ -47,7 +47,8 @@ impl Fixture {
             "API_TOKEN" => Some("secret".to_owned()),
             _ => None,
         };
-        let machine = Machine::survey(Some(&self.path("home")), &[self.path("home/state")], variable);
+        let homes = ["home", "own-home"].map(|home| self.path(home));
+        let machine = Machine::survey(&homes, &[self.path("home/state")], variable);
         Policy::new(&machine, &config, &self.request)
     }
 
@@ -126,6 +127,26 @@ fn credentials_and_our_state_stay_hidden_in_a_readable_home() {
     assert_eq!(fixture.refusal(HostConfig::new().readable("~/absent")), ErrorKind::NotFound);
     assert_eq!(fixture.refusal(HostConfig::new().hidden("/dev/null")), ErrorKind::Unsupported);
     assert_eq!(fixture.refusal(HostConfig::new().hidden("~/project")), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn the_user_s_own_home_stays_protected_when_the_settings_name_another() {
+    let fixture = Fixture::new();
+    std::fs::create_dir_all(fixture.path("own-home/.ssh")).unwrap();
+    let readable = |path| HostConfig::new().readable(fixture.path(path));
+    fixture.expect(readable(""), &[("other", Access::Read), ("own-home/diary", Access::Hidden)]);
+    fixture.expect(readable("own-home"), &[("own-home/diary", Access::Read), ("own-home/.ssh/id", Access::Hidden)]);
+    assert_eq!(fixture.refusal(HostConfig::new().writable(fixture.path("own-home"))), ErrorKind::Forbidden);
+}
+
+#[test]
+fn a_pattern_is_refused_rather_than_left_to_hide_nothing() {
+    let fixture = Fixture::new();
+    for pattern in ["*.env", "**/.env", "~/data/*", ".en?", "$HOME/data", "~user/data"] {
+        assert_eq!(fixture.refusal(HostConfig::new().hidden(pattern)), ErrorKind::InvalidInput, "{pattern}");
+    }
+    std::fs::write(fixture.path("home/project/$real*"), "").unwrap();
+    fixture.expect(HostConfig::new().hidden("$real*").hidden("~/absent"), &[("home/project/$real*", Access::Hidden)]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use crate::world::{World, sh, succeeds};
 
 on!([bubblewrap, landlock, landlock_4, seatbelt]: [
     the_home_is_hidden_and_credentials_always_are,
+    a_home_given_by_a_relative_path_keeps_its_credentials,
     the_most_specific_path_wins,
     unix_sockets_are_out_of_reach,
     the_host_s_loopback_is_out_of_reach,
@@ -60,6 +61,16 @@ async fn the_home_is_hidden_and_credentials_always_are(world: World) {
         succeeds(sandbox, &format!("echo changed >{path}")).await;
     }
     assert_eq!([key, diary].map(|path| std::fs::read_to_string(path).unwrap()), ["key", "dear"]);
+}
+
+async fn a_home_given_by_a_relative_path_keeps_its_credentials(world: World) {
+    let (key, diary) = (world.plant("other/.ssh/id_ed25519", "key"), world.plant("other/diary", "dear"));
+    let to_the_root = "../".repeat(std::env::current_dir().unwrap().components().count());
+    let config = world.config().home(format!("{to_the_root}{}", world.path("other").display()));
+    let runner = world.runner(config.readable(world.path("other"))).await;
+    let sandbox = runner.create(SandboxSpec::new()).await.unwrap();
+    assert_eq!(sh(&sandbox, &format!("cat {diary}")).await, "dear");
+    assert!(!succeeds(&sandbox, &format!("cat {key}")).await);
 }
 
 async fn the_most_specific_path_wins(world: World) {
