@@ -17,11 +17,12 @@ mod tests;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use sandbox_core::backend::{Instance, Program, RawProcess, SpawnRequest};
-use sandbox_core::util::excerpt;
+use sandbox_core::util::{excerpt, lock};
 use sandbox_core::{Error, ErrorKind, Network, Result};
 use sandbox_egress::{Listener, Proxy};
 use tokio::runtime::Handle;
@@ -37,6 +38,9 @@ use crate::state::janitor::Until;
 const BASH_LOADER: &str = r#"IFS= read -rd '' __script <&3; exec 3<&-; eval "unset __script; $__script""#;
 const SH_LOADER: &str = ". /dev/fd/3";
 
+/// How often a caller of a detached sandbox looks for a list that another has set.
+const LIST_INTERVAL: Duration = Duration::from_millis(250);
+
 /// A sandbox whose commands are children of this process.
 #[derive(Clone, Debug)]
 pub(crate) struct Local {
@@ -48,6 +52,8 @@ pub(crate) struct Local {
 struct Shared {
     confinement: Confinement,
     egress: Option<(Proxy, Listener)>,
+    /// Keeps a list that was read before a change from being applied after it.
+    changing_list: Mutex<()>,
     idle: Option<Idle>,
 }
 
@@ -75,10 +81,14 @@ impl Local {
                 _ => None,
             };
             let confinement = Confinement::new(&site, engine, egress.as_ref().map(|(_, listener)| listener.port()))?;
-            Ok(Arc::new(Shared { confinement, egress, idle: Idle::open(&site)? }))
+            Ok(Arc::new(Shared { confinement, egress, changing_list: Mutex::default(), idle: Idle::open(&site)? }))
         };
         let shared = open().map_err(|error| Error::io("cannot prepare the confinement", error))?;
-        Ok(Self { site, shared })
+        let local = Self { site, shared };
+        if local.shared.egress.is_some() && local.site.record.detached.is_some() {
+            local.follow_saved_list();
+        }
+        Ok(local)
     }
 
     fn environment(&self, request: &SpawnRequest) -> BTreeMap<String, String> {
@@ -92,13 +102,30 @@ impl Local {
         variables
     }
 
+    /// Another caller of a detached sandbox may have changed the list.
+    fn adopt_saved_list(&self) {
+        let Some((proxy, _)) = &self.shared.egress else { return };
+        let _turn = lock(&self.shared.changing_list);
+        if let Some(Network::Allow(rules)) = self.site.saved_network() {
+            proxy.set_rules(rules);
+        }
+    }
+
+    /// Applies other callers' changes to commands that are already running, until the last handle is gone.
+    fn follow_saved_list(&self) {
+        let (site, shared) = (Arc::downgrade(&self.site), Arc::downgrade(&self.shared));
+        tokio::spawn(async move {
+            while let Some((site, shared)) = site.upgrade().zip(shared.upgrade()) {
+                Self { site, shared }.adopt_saved_list();
+                tokio::time::sleep(LIST_INTERVAL).await;
+            }
+        });
+    }
+
     /// Starts a command. This blocks until its program is running.
     fn run(&self, request: &SpawnRequest) -> Result<RawProcess> {
         self.site.check_alive()?;
-        // Another caller of a detached sandbox may have changed the list.
-        if let (Some((proxy, _)), Some(Network::Allow(rules))) = (&self.shared.egress, self.site.saved_network()) {
-            proxy.set_rules(rules);
-        }
+        self.adopt_saved_list();
         let policy = &self.site.policy;
         let mut environment = self.environment(request);
         let directory = Path::new(&request.directory);
@@ -131,7 +158,12 @@ impl Local {
 impl Instance for Local {
     async fn spawn(&self, request: SpawnRequest) -> Result<RawProcess> {
         let local = self.clone();
-        blocking(move || local.run(&request)).await
+        // A sandbox that ends meanwhile takes its folders along, which must not pass for a wrong directory or program.
+        let cause = |error: Error, site: &Site| match site.check_alive() {
+            Err(gone) if !error.may_have_started() => gone,
+            _ => error,
+        };
+        blocking(move || local.run(&request).map_err(|error| cause(error, &local.site))).await
     }
 
     async fn keep_alive(&self) -> Result<()> {
@@ -149,6 +181,7 @@ impl Instance for Local {
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
         };
+        let _turn = lock(&self.shared.changing_list);
         proxy.set_rules(rules);
         self.site.save_network(network)
     }
