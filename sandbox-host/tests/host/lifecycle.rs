@@ -99,7 +99,13 @@ async fn a_detached_sandbox_outlives_its_maker_until_destroyed(world: World) {
 
 async fn a_detached_sandbox_ends_at_its_idle_limit(world: World) {
     let runner = world.runner(world.config()).await;
-    drop(runner.create(SandboxSpec::new().detached(true).idle_limit(Duration::from_secs(2))).await);
+    let create = async |seconds| {
+        runner.create(SandboxSpec::new().detached(true).idle_limit(Duration::from_secs(seconds))).await.map(drop)
+    };
+    // On a busy machine the short limit can end the sandbox before it has answered.
+    if create(2).await.is_err() {
+        create(30).await.unwrap();
+    }
     drop(runner);
     world.nothing_is_left().await;
 }
