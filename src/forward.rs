@@ -86,3 +86,72 @@ async fn carry(mut outside: TcpStream, sandbox: Sandbox, port: u16) -> std::io::
     let mut inside = sandbox.open_port(port).await?;
     tokio::io::copy_bidirectional_with_sizes(&mut outside, &mut inside, BUFFER, BUFFER).await.map(drop)
 }
+
+#[cfg(all(test, feature = "host", target_os = "linux"))]
+mod tests {
+    use sandbox_core::{Command, ErrorKind, Readiness, Runner, SandboxSpec};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::host::{HostBackend, HostConfig, Mechanism};
+
+    /// The sandbox has a loopback of its own, so no other test can have this port.
+    const PORT: u16 = 8000;
+    const PATIENCE: Duration = Duration::from_mins(3);
+
+    /// Echoes until the client has closed its side, and then has the last word.
+    const SERVER: &str = "import socketserver, sys
+class Echo(socketserver.BaseRequestHandler):
+    def handle(self):
+        while data := self.request.recv(65536): self.request.sendall(data)
+        self.request.sendall(b'end')
+socketserver.ThreadingTCPServer(('127.0.0.1', int(sys.argv[1])), Echo).serve_forever()";
+
+    async fn sandbox(mechanism: Mechanism, state: &tempfile::TempDir) -> Sandbox {
+        let backend = HostBackend::new(HostConfig::new().mechanism(mechanism).state_dir(state.path())).await.unwrap();
+        Runner::new(backend).create(SandboxSpec::new()).await.unwrap()
+    }
+
+    async fn has_ended(stream: &mut TcpStream) -> bool {
+        matches!(tokio::time::timeout(PATIENCE, stream.read(&mut [0])).await, Ok(Ok(0) | Err(_)))
+    }
+
+    #[tokio::test]
+    #[ignore = "needs bubblewrap and Python"]
+    async fn a_forward_carries_bytes_and_half_closes_until_it_is_dropped() {
+        let state = tempfile::tempdir().unwrap();
+        let sandbox = sandbox(Mechanism::Bubblewrap, &state).await;
+        let forward = PortForward::open(&sandbox, PORT).await.unwrap();
+        let address = forward.address();
+        assert!(address.ip().is_loopback());
+        assert!(has_ended(&mut TcpStream::connect(address).await.unwrap()).await);
+        assert_eq!(PortForward::open(&sandbox, 0).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        let taken = PortForward::open_at(&sandbox, PORT, address.port()).await.unwrap_err();
+        assert!(taken.to_string().contains(&address.to_string()), "{taken}");
+
+        let _server = sandbox.spawn(Command::new(["python3", "-c", SERVER, &PORT.to_string()])).await.unwrap();
+        sandbox.wait_ready(Readiness::Port(PORT), PATIENCE).await.unwrap();
+        let mut held = TcpStream::connect(address).await.unwrap();
+        held.write_u8(7).await.unwrap();
+        assert_eq!(held.read_u8().await.unwrap(), 7);
+
+        let data: Vec<u8> = (0..=250).cycle().take(4 << 20).collect();
+        let ((mut from, mut to), mut echoed) = (TcpStream::connect(address).await.unwrap().into_split(), Vec::new());
+        let send = async { to.write_all(&data).await.and(to.shutdown().await) };
+        let exchange = async { tokio::try_join!(send, from.read_to_end(&mut echoed)) };
+        tokio::time::timeout(PATIENCE, exchange).await.unwrap().unwrap();
+        assert!(echoed.strip_suffix(b"end") == Some(&data));
+
+        drop(forward);
+        assert!(has_ended(&mut held).await);
+        sandbox.destroy().await.unwrap();
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Landlock"]
+    async fn a_sandbox_without_ports_is_refused() {
+        let state = tempfile::tempdir().unwrap();
+        let sandbox = sandbox(Mechanism::Landlock, &state).await;
+        assert_eq!(PortForward::open(&sandbox, PORT).await.unwrap_err().kind(), ErrorKind::Unsupported);
+    }
+}
