@@ -32,6 +32,10 @@
 //! | `testing` | `testing`: the conformance suite and a scripted backend |
 #![forbid(unsafe_code)]
 
+#[cfg(all(doctest, feature = "host"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod forward;
 mod settings;
 

@@ -19,10 +19,11 @@ fn target(name: &str, transport: Option<Transport>, image: &'static str) -> Targ
 }
 
 fn main() -> ExitCode {
+    let readme = include_str!("../../README.md");
     Suite::new()
-        .target(target("guest", Some(Transport::Guest), "debian"))
+        .target(target("guest", Some(Transport::Guest), "debian").in_readme(readme, "Docker"))
         .target(target("guest", Some(Transport::Guest), "busybox"))
-        .target(target("exec", Some(Transport::Exec), "debian"))
+        .target(target("exec", Some(Transport::Exec), "debian").in_readme(readme, "Docker by exec"))
         .target(target("exec", Some(Transport::Exec), "busybox"))
         .run()
 }

@@ -32,6 +32,7 @@ fn imitated() -> ExitCode {
 
     use sandbox_e2b_testserver::{API_KEY, Dialect, TestServer};
 
+    const README: &str = include_str!("../../README.md");
     /// This case waits out a lease, so it has targets with a short one. They come first, to wait beside the rest.
     const IDLE: &str = "lifecycle::idle_limit";
     /// Each dialect and each route runs everything once. The other two pairs differ only in how requests are routed.
@@ -57,7 +58,7 @@ fn imitated() -> ExitCode {
         .target(target("cube_gateway", Dialect::Cube, true, 20).only([IDLE]))
         .target(routed(target("e2b_gateway", Dialect::E2b, true, 600)))
         .target(routed(target("cube", Dialect::Cube, false, 600)))
-        .target(target("e2b", Dialect::E2b, false, 600).except(IDLE).toolchains(true))
+        .target(target("e2b", Dialect::E2b, false, 600).except(IDLE).toolchains(true).in_readme(README, "E2B, Cube"))
         .target(target("cube_gateway", Dialect::Cube, true, 600).except(IDLE))
         .run()
 }

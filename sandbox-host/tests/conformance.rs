@@ -28,7 +28,13 @@ fn main() -> ExitCode {
             let config = config.clone();
             async { HostBackend::new(config).await.map(Runner::new) }
         };
-        Target::new(name, open).ignored(true).toolchains(true).shares_loopback(true)
+        let column = match name {
+            "bubblewrap" => name,
+            "seatbelt" => "Seatbelt",
+            _ => "Landlock",
+        };
+        let target = Target::new(name, open).ignored(true).toolchains(true).shares_loopback(true);
+        target.in_readme(include_str!("../../README.md"), column)
     });
     targets.fold(Suite::new(), Suite::target).run()
 }

@@ -22,6 +22,7 @@ macro_rules! cases {
 
 mod cases;
 mod fixture;
+mod readme;
 mod scripted;
 mod suite;
 

@@ -99,6 +99,14 @@ impl Target {
         self
     }
 
+    /// Adds a case that holds this repository's README to the backend's capabilities.
+    #[doc(hidden)]
+    pub fn in_readme(self, readme: &'static str, column: &'static str) -> Self {
+        self.case("readme_gives_the_capabilities", move |fixture| async move {
+            super::readme::check(readme, column, fixture.runner().capabilities());
+        })
+    }
+
     fn cases(&self) -> Vec<(String, Body)> {
         let optional = [(self.toolchains, cases::toolchains::CASES), (self.shares_loopback, cases::loopback::CASES)];
         let groups = cases::EVERYWHERE.iter().copied().chain(optional.into_iter().filter(|o| o.0).map(|o| o.1));
