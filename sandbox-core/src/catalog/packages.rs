@@ -65,7 +65,10 @@ impl PackageManager {
 
     /// One `RUN` instruction, or nothing for no packages.
     pub(super) fn layer(self, packages: &[impl AsRef<str>]) -> String {
-        let names = packages.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" ");
+        // To apt, `git-` means "remove git". A plus after it means "install", and leaves the hyphen in the name.
+        let mark = |name: &str| if self == Self::Apt && name.ends_with('-') { "+" } else { "" };
+        let names = packages.iter().map(AsRef::as_ref).map(|name| format!("{name}{}", mark(name)));
+        let names = names.collect::<Vec<_>>().join(" ");
         match self {
             _ if packages.is_empty() => String::new(),
             Self::Apk => format!("RUN apk add --no-cache {names}\n"),

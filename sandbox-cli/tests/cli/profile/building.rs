@@ -40,10 +40,11 @@ fn a_package_is_built_run_and_cleared_by_a_new_recipe() {
 
     here.ok("profile edit a --memory 1g");
     assert_eq!(here.json("profile show a --json")["available"], true);
-    here.ok("profile edit a --add-packages build-base");
+    here.ok("profile edit a --add-packages build-base,git-");
     here.fails("profile_not_built", "run --json --profile a -- greet");
     let message = here.fails("build_failed", "profile build a --json")["message"].to_string();
     assert!(message.contains("no package `build-base`") && message.contains("`build-essential`"), "{message}");
+    assert!(message.contains("no package `git-`"), "apt took the hyphen for an order to remove git: {message}");
     assert!(here.ok("profile log a --last-build").contains("Unable to locate package build-base"));
 }
 
