@@ -219,7 +219,12 @@ impl Catalog {
                 Ok(base) if profile.builtin => base.profile().to_form(),
                 _ => ProfileForm::new(profile.id.as_str()).name(profile.id.as_str()),
             };
-            let form = profile.to_form();
+            let mut form = profile.to_form();
+            for (name, path) in implied.get("cache_env").and_then(Value::as_object).into_iter().flatten() {
+                if profile.cache_env.get(name).is_some_and(|own| path == own) {
+                    form = form.cache_env(name, "");
+                }
+            }
             let said = FIELDS.iter().filter(|field| form.get(field) != implied.get(field));
             let lines: String = said.filter_map(|field| Some(assignment(field, form.get(field)?))).collect();
             if !lines.is_empty() || !ids.is_empty() {

@@ -104,6 +104,8 @@ impl ProfileForm {
     }
 
     /// Points one variable, of up to 64, at a path under `/cache`. An empty path removes the variable.
+    ///
+    /// The variables that ship with a base can be pointed elsewhere. Removing one restores its shipped path.
     pub fn cache_env(mut self, name: impl Into<String>, path: impl Into<String>) -> Self {
         let mut variables = match self.0.remove("cache_env") {
             Some(Value::Object(variables)) => variables,

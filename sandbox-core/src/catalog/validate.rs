@@ -215,7 +215,12 @@ impl<'a> Reader<'a> {
             }
         }
         if let Some(variables) = self.form.get("cache_env") {
-            profile.cache_env = self.cache_env(variables);
+            // A built-in profile starts with its shipped variables, which count towards the limit.
+            profile.cache_env.extend(self.cache_env(variables));
+            if profile.cache_env.len() > MAX_CACHE_VARIABLES {
+                let message = format!("there may be {MAX_CACHE_VARIABLES} with the shipped ones; drop some");
+                self.refuse("cache_env", message);
+            }
         }
     }
 

@@ -95,3 +95,18 @@ fn an_endless_or_deeply_nested_file_is_refused() {
     let nested = format!("[profiles.a]\nname = {}{}", "[".repeat(50_000), "]".repeat(50_000));
     assert_eq!(ProfileFile::parse(nested).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[tokio::test]
+async fn a_built_in_keeps_its_shipped_cache_variables_beneath_the_files() {
+    let text = "version = 1\n\n[profiles.python]\ncache_env = { A = \"/cache/a\", UV_CACHE_DIR = \"/cache/mine\" }\n";
+    let catalog = imported(text).await.unwrap();
+    let variables = catalog.get("python").await.unwrap().cache_env;
+    assert!(variables.values().eq(["/cache/a", "/cache/pip", "/cache/mine"]), "{variables:?}");
+    assert_eq!(catalog.export(&[]).await.unwrap(), text);
+
+    let restored = catalog.edit(&admin(), "python", |form| form.cache_env("UV_CACHE_DIR", "")).await.unwrap();
+    assert_eq!(restored.cache_env["UV_CACHE_DIR"], "/cache/uv");
+
+    let full = (0..64).fold(ProfileForm::default(), |form, number| form.cache_env(format!("V{number}"), "/cache"));
+    assert_eq!(faulty_fields(catalog.update(&admin(), "python", full, None).await), ["cache_env"]);
+}
