@@ -2,10 +2,11 @@
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
-use sandbox_runner::catalog::{Catalog, Profile};
+use sandbox_runner::catalog::{BuildOutcome, Catalog, Profile};
 use sandbox_runner::{ErrorKind, PinnedImage, Result};
 use serde_json::json;
 
@@ -25,6 +26,11 @@ pub(super) async fn build(cli: &Context, id: &str, no_cache: bool) -> Result<Exi
     let catalog = cli.catalog_with_images().await?;
     let latest = catalog.builds(id, 1).await?.first().map_or(0, |event| event.sequence);
     let mut signals = Signals::catch()?;
+    let has_reported = AtomicBool::new(false);
+    let progress = |line: &str| {
+        has_reported.store(true, Ordering::Relaxed);
+        progress(line);
+    };
     let building = async {
         match no_cache {
             true => catalog.rebuild(&cli.actor, id, progress).await,
@@ -39,22 +45,28 @@ pub(super) async fn build(cli: &Context, id: &str, no_cache: bool) -> Result<Exi
         }
         signal = signals.next() => signal,
     };
-    print::note("the build was cancelled");
-    tokio::select! {
-        _ = tokio::time::timeout(Duration::from_secs(60), recorded(&catalog, id, latest)) => {}
-        _ = signals.next() => {}
-    }
+    // A build that has reported nothing may not have begun, and then no record will come.
+    let patience = Duration::from_secs(if has_reported.into_inner() { 60 } else { 2 });
+    let outcome = tokio::select! {
+        outcome = tokio::time::timeout(patience, recorded(&catalog, id, latest)) => outcome.ok().flatten(),
+        _ = signals.next() => None,
+    };
+    print::note(match outcome {
+        Some(BuildOutcome::Succeeded) => "the build had already ended, and its image is pinned",
+        _ => "the build was cancelled",
+    });
     Ok(ExitCode::from(128 + signal.linux_number() as u8))
 }
 
 /// A cancelled build is recorded in the background, which the end of the process would cut short.
-async fn recorded(catalog: &Catalog, id: &str, after: u64) {
+async fn recorded(catalog: &Catalog, id: &str, after: u64) -> Option<BuildOutcome> {
     let mut events = std::pin::pin!(catalog.watch(after));
     while let Some(Ok(event)) = events.next().await {
-        if event.profile.as_str() == id && event.build.is_some() {
-            return;
+        if let Some(build) = event.build.filter(|_| event.profile.as_str() == id) {
+            return Some(build.outcome);
         }
     }
+    None
 }
 
 pub(super) async fn pull(cli: &Context, id: &str) -> Result<()> {

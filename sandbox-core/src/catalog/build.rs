@@ -164,6 +164,7 @@ fn images(backend: &dyn Swappable) -> Result<&dyn Images> {
 
 /// A sandbox never runs the image's entrypoint or health check, so nothing that the image configures runs here.
 async fn verify(runner: &Runner, image: &PinnedImage) -> Result<()> {
+    use ErrorKind::{Busy, Forbidden, NoSpace, Unavailable};
     let failed =
         |why: String| Error::new(ErrorKind::BuildFailed, format!("the image does not run as a sandbox: {why}"));
     match runner.run(SandboxSpec::new().image(image.clone()), Command::new(["/bin/sh", "-c", ":"])).await {
@@ -171,8 +172,9 @@ async fn verify(runner: &Runner, image: &PinnedImage) -> Result<()> {
         Ok(output) => Err(failed(format!("its /bin/sh ended with {:?}; check its platform", output.termination))),
         // The sandbox started, and an image needs no shell.
         Err(error) if error.kind() == ErrorKind::ProgramNotFound => Ok(()),
-        Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Unavailable) => Err(error),
-        Err(error) => Err(failed(error.to_string()).with_source(error)),
+        // These say nothing about the image.
+        Err(error) if matches!(error.kind(), Forbidden | Unavailable | Busy | NoSpace) => Err(error),
+        Err(error) => Err(failed(format!("{error:#}"))),
     }
 }
 
@@ -202,6 +204,7 @@ struct Attempt<'a> {
     dockerfile: &'a Dockerfile,
     started: Instant,
     log: Mutex<Log>,
+    /// Whether its entry has been handed to the store.
     ended: bool,
 }
 
@@ -211,12 +214,16 @@ impl<'a> Attempt<'a> {
     }
 
     async fn finish(&mut self, made: Result<PinnedImage>) -> Result<Profile> {
-        self.ended = true;
-        let id = &self.profile.id;
+        let id = self.profile.id.clone();
         let (outcome, error) = match made {
-            Ok(image) => match self.pin(image).await? {
-                Some(pinned) => return Ok(pinned),
-                None => {
+            Ok(image) => match self.pin(image).await {
+                Ok(Some(pinned)) => return Ok(pinned),
+                Err(error) => {
+                    // The store failed, so it cannot take a record either.
+                    self.ended = true;
+                    return Err(error);
+                }
+                Ok(None) => {
                     let message =
                         format!("the recipe of `{id}` changed during the build, so nothing was pinned; build again");
                     (BuildOutcome::Superseded, Error::new(ErrorKind::Conflict, message))
@@ -228,12 +235,13 @@ impl<'a> Attempt<'a> {
                 (BuildOutcome::Failed, explained.map_or(error.clone(), |explained| explained.with_source(error)))
             }
         };
+        self.ended = true;
         self.catalog.commit(Write::Keep, self.event(outcome, Some(format!("{error:#}")))).await?;
         Err(error)
     }
 
     /// `None` if the profile no longer has the recipe that was built.
-    async fn pin(&self, image: PinnedImage) -> Result<Option<Profile>> {
+    async fn pin(&mut self, image: PinnedImage) -> Result<Option<Profile>> {
         loop {
             let current = self.catalog.store.get(&self.profile.id).await?;
             let Some(current) = current.filter(|current| current.source == self.profile.source) else {
@@ -246,9 +254,11 @@ impl<'a> Attempt<'a> {
                 ..current
             };
             let event = AuditEvent { image: Some(image.clone()), ..self.event(BuildOutcome::Succeeded, None) };
+            self.ended = true;
             if let Some(saved) = self.catalog.put(pinned, event).await? {
                 return Ok(Some(saved));
             }
+            self.ended = false;
         }
     }
 

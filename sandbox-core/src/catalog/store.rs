@@ -21,7 +21,8 @@ pub trait CatalogStore: Debug + Send + Sync + 'static {
     /// In one transaction: reads the revision of the event's profile and the log's last sequence number, passes
     /// them to [`Change::prepare`] and, unless that refuses, stores the write and the event.
     ///
-    /// Returns the event's sequence number, or `None` if nothing was stored.
+    /// Returns the event's sequence number, or `None` if nothing was stored. Once begun, it should complete even if
+    /// its future is dropped, or a build that is cancelled just then is missing from the history.
     async fn commit(&self, change: Change) -> Result<Option<u64>>;
 
     /// Up to `limit` events with a sequence number above `after`, oldest first.

@@ -99,6 +99,10 @@ async fn a_failed_build_or_check_keeps_the_old_pin() {
     *lock(&builder.spawn_failure) = Some(ErrorKind::NotExecutable);
     assert_eq!(catalog.build(&admin(), "node", |_| {}).await.unwrap_err().kind(), ErrorKind::BuildFailed);
 
+    assert_eq!(last_build(&catalog, "node").await.error.unwrap().matches("cannot start").count(), 1);
+    *lock(&builder.spawn_failure) = Some(ErrorKind::NoSpace);
+    assert_eq!(catalog.build(&admin(), "node", |_| {}).await.unwrap_err().kind(), ErrorKind::NoSpace);
+
     *lock(&builder.failure) = Some("  libssl-dev (no such package):");
     let error = catalog.rebuild(&admin(), "node", |_| {}).await.unwrap_err();
     assert!(error.kind() == ErrorKind::BuildFailed && error.to_string().contains("`openssl-dev`"), "{error}");
@@ -107,7 +111,7 @@ async fn a_failed_build_or_check_keeps_the_old_pin() {
     assert!(
         record.outcome == BuildOutcome::Failed && record.log.ends_with("package):\n") && record.log.len() <= 16 << 10
     );
-    assert_eq!(catalog.builds("node", 10).await.unwrap().len(), 3);
+    assert_eq!(catalog.builds("node", 10).await.unwrap().len(), 4);
 }
 
 #[tokio::test]
@@ -166,4 +170,49 @@ async fn an_external_image_is_pulled_and_never_built() {
     assert_eq!(catalog.resolve("a").await.unwrap().details().image, Some(in_registry("a")));
     let moved = catalog.edit(&admin(), "a", |form| form.image(in_registry("b"))).await.unwrap();
     assert_eq!(moved.image, Some(in_registry("b")));
+}
+
+/// Each read of a profile waits for one more poll, as it would on a disk.
+#[derive(Debug, Default)]
+struct Yielding(MemoryCatalogStore);
+
+#[async_trait]
+impl CatalogStore for Yielding {
+    async fn get(&self, id: &ProfileId) -> Result<Option<Profile>> {
+        tokio::task::yield_now().await;
+        self.0.get(id).await
+    }
+
+    async fn list(&self) -> Result<Vec<Profile>> {
+        self.0.list().await
+    }
+
+    async fn commit(&self, change: Change) -> Result<Option<u64>> {
+        self.0.commit(change).await
+    }
+
+    async fn events(&self, after: u64, limit: usize) -> Result<Vec<AuditEvent>> {
+        self.0.events(after, limit).await
+    }
+
+    async fn builds(&self, id: &ProfileId, limit: usize) -> Result<Vec<AuditEvent>> {
+        self.0.builds(id, limit).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_build_that_is_dropped_just_before_its_pin_is_recorded() {
+    let builder = Arc::new(Builder::default());
+    let catalog = Catalog::open(Yielding::default(), CatalogConfig::new()).await.unwrap();
+    let (catalog, admin) = (catalog.with_runner(Runner::from_shared(builder.clone())), admin());
+    let mut build = Box::pin(catalog.build(&admin, "node", |_| {}));
+    while lock(&builder.tags).is_empty() {
+        assert!(futures::poll!(&mut build).is_pending());
+        tokio::task::yield_now().await;
+    }
+    drop(build);
+    let mut events = Box::pin(catalog.watch(Base::ALL.len() as u64));
+    let event = tokio::time::timeout(Duration::from_secs(60), events.next()).await.unwrap().unwrap().unwrap();
+    assert_eq!(event.build.unwrap().outcome, BuildOutcome::Cancelled);
+    assert_eq!(refusal(&catalog, "node").await, ErrorKind::ProfileNotBuilt);
 }
