@@ -205,8 +205,17 @@ impl Catalog {
     }
 
     /// Up to `limit` builds of a profile, and at most 1000, newest first. Each event has a [`BuildRecord`].
+    ///
+    /// A deleted profile keeps its history, so an id is [unknown](ErrorKind::UnknownProfile) only if it has none.
     pub async fn builds(&self, id: &str, limit: usize) -> Result<Vec<AuditEvent>> {
-        self.store.builds(&self.get(id).await?.id, limit.min(LARGEST_PAGE)).await
+        let builds = match id.parse() {
+            Ok(id) => self.store.builds(&id, limit.min(LARGEST_PAGE)).await?,
+            Err(_) => Vec::new(),
+        };
+        if builds.is_empty() {
+            self.get(id).await?;
+        }
+        Ok(builds)
     }
 }
 

@@ -216,3 +216,14 @@ async fn a_build_that_is_dropped_just_before_its_pin_is_recorded() {
     assert_eq!(event.build.unwrap().outcome, BuildOutcome::Cancelled);
     assert_eq!(refusal(&catalog, "node").await, ErrorKind::ProfileNotBuilt);
 }
+
+#[tokio::test]
+async fn a_deleted_profile_keeps_its_builds() {
+    let (catalog, _) = catalog().await;
+    add_and_build(&catalog, ProfileForm::new("a").base(Base::Node)).await;
+    catalog.delete(&admin(), "a", None).await.unwrap();
+    assert_eq!(last_build(&catalog, "a").await.outcome, BuildOutcome::Succeeded);
+    for id in ["b", "Not an id"] {
+        assert_eq!(catalog.builds(id, 1).await.unwrap_err().kind(), ErrorKind::UnknownProfile);
+    }
+}
