@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use sandbox_runner::catalog::{Dockerfile, ProfileForm};
+use sandbox_runner::catalog::{Dockerfile, Profile, ProfileForm};
 use sandbox_runner::util::excerpt;
-use sandbox_runner::{Error, Result};
+use sandbox_runner::{Error, Problem, Result};
 use serde_json::Value;
 
 #[derive(Debug, Args)]
@@ -80,6 +80,10 @@ fn names(items: &[String]) -> impl Iterator<Item = &str> {
     items.iter().map(|item| item.trim()).filter(|item| !item.is_empty())
 }
 
+fn packages(form: &ProfileForm) -> impl Iterator<Item = &str> {
+    form.get("packages").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+}
+
 impl Fields {
     /// Reads the Dockerfile, once, since [`Self::apply`] may be called again.
     pub(super) fn load(self) -> Result<Self> {
@@ -115,14 +119,25 @@ impl Changes {
         Ok(Self { fields: self.fields.load()?, ..self })
     }
 
+    /// Refuses to remove a package that the profile does not list, since it would stay in the image unnoticed.
+    pub(super) fn check(&self, profile: &Profile) -> Result<()> {
+        let form = self.fields.apply(profile.to_form());
+        let unlisted = names(&self.remove_packages).filter(|name| packages(&form).all(|listed| listed != *name));
+        let problem = |name| {
+            let remedy = format!("`sandbox profile show {}` lists those that can be removed", profile.id);
+            Problem::new(format!("{} is not among its packages; {remedy}", excerpt(name))).in_field("packages")
+        };
+        let problems: Vec<_> = unlisted.map(problem).collect();
+        if problems.is_empty() { Ok(()) } else { Err(Error::from_problems(problems)) }
+    }
+
     pub(super) fn apply(&self, form: ProfileForm) -> ProfileForm {
         let cleared = names(&self.unset).fold(form, |form, flag| match flag {
             "dockerfile" => form.unset("dockerfile_override"),
             _ => form.unset(&flag.replace('-', "_")),
         });
         let form = self.fields.apply(cleared);
-        let current = form.get("packages").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
-        let kept = current.filter(|package| names(&self.remove_packages).all(|removed| removed != *package));
+        let kept = packages(&form).filter(|package| names(&self.remove_packages).all(|removed| removed != *package));
         let packages: Vec<_> = kept.chain(names(&self.add_packages)).map(str::to_owned).collect();
         form.packages(packages)
     }

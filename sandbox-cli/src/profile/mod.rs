@@ -133,8 +133,9 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
             view::saved(&cli, "added", &cli.catalog().await?.create(&cli.actor, form).await?);
         }
         Action::Edit { id, changes } => {
-            let changes = changes.load()?;
-            view::saved(&cli, "saved", &cli.catalog().await?.edit(&cli.actor, &id, |form| changes.apply(form)).await?);
+            let (changes, catalog) = (changes.load()?, cli.catalog().await?);
+            changes.check(&catalog.get(&id).await?)?;
+            view::saved(&cli, "saved", &catalog.edit(&cli.actor, &id, |form| changes.apply(form)).await?);
         }
         Action::Rm { id } => {
             cli.catalog().await?.delete(&cli.actor, &id, None).await?;

@@ -14,6 +14,7 @@ fn profiles_are_added_edited_listed_and_removed_without_a_daemon() {
     here.write("sandbox.toml", &format!("[docker]\nhost = 'unix://{}'", here.path("no-daemon.sock").display()));
     assert!(here.ok("profile add a --base python --packages make,jq --memory 1G").contains("sandbox profile build a"));
     here.ok("profile edit a --add-packages g++ --remove-packages make --cpus 0.5 --cache-env A=/cache/a");
+    assert_eq!(fields(&here.fails("invalid_input", "profile edit a --json --remove-packages jq,git")), ["packages"]);
     let shown = here.json("profile show a --json");
     let expected = json!([["g++", "jq"], "1g", "0.5", { "A": "/cache/a" }, "not_built"]);
     assert_eq!(json!(["packages", "memory", "cpus", "cache_env", "state"].map(|field| &shown[field])), expected);
