@@ -73,6 +73,12 @@ fn refused(action: &str, message: &str) -> Error {
         (ErrorKind::NoSpace, "; free some of the daemon's disk")
     } else if says(&["manifest unknown", "repository does not exist"]) {
         (ErrorKind::ImageMissing, "; check the image's name and tag")
+    } else if says(&["denied: requested access"]) || message.starts_with("denied: ") {
+        (ErrorKind::Forbidden, "; check the repository's name, and that your `docker login` may use it")
+    } else if says(&["toomanyrequests"]) {
+        (ErrorKind::Busy, "; wait, or log in to the registry with `docker login`")
+    } else if says(&["dial tcp", "tls handshake timeout", "client.timeout exceeded"]) {
+        (ErrorKind::Unavailable, "; check the registry's address, and the daemon's network and proxy")
     } else {
         (ErrorKind::BuildFailed, "")
     };
@@ -129,5 +135,18 @@ mod tests {
         let step = "The command '/bin/sh -c echo unauthorized; false' returned a non-zero code: 1";
         assert_eq!(refused("build", step).kind(), ErrorKind::BuildFailed);
         assert_eq!(refused("pull", "unauthorized: authentication required").kind(), ErrorKind::Forbidden);
+    }
+
+    #[test]
+    fn a_registrys_failures_say_whether_to_try_again() {
+        for (message, kind) in [
+            ("denied: requested access to the resource is denied", ErrorKind::Forbidden),
+            ("pull access denied for a, repository does not exist: denied: requested access", ErrorKind::ImageMissing),
+            ("toomanyrequests: slow down", ErrorKind::Busy),
+            ("Get \"https://registry.example/v2/\": dial tcp: connection refused", ErrorKind::Unavailable),
+            ("open /a: permission denied: unknown", ErrorKind::BuildFailed),
+        ] {
+            assert_eq!(refused("pull", message).kind(), kind, "{message}");
+        }
     }
 }

@@ -18,8 +18,8 @@ use self::builder::Builder;
 use self::credentials::CliConfig;
 use self::messages::follow;
 use self::reference::Reference;
-use crate::daemon::Daemon;
 use crate::daemon::endpoint::docker_config_dir;
+use crate::daemon::{Daemon, with_query};
 use crate::error::{failed, invalid};
 
 const AUTH_HEADER: &str = "X-Registry-Auth";
@@ -52,8 +52,8 @@ impl DockerImages {
     }
 
     async fn fetch(&self, reference: &Reference, config: &CliConfig, progress: Progress<'_>) -> Result<Option<String>> {
-        let query = query(&[("fromImage", &reference.repository), ("tag", &reference.version)]);
-        let request = Request::post(format!("/images/create?{query}"))
+        let path = with_query("/images/create", &[("fromImage", &reference.repository), ("tag", &reference.version)]);
+        let request = Request::post(path)
             .header(AUTH_HEADER, config.auth_header(reference.registry()).await?)
             .body(Full::default());
         Ok(follow(&self.daemon, &format!("pull {reference}"), request, progress).await?.digest)
@@ -114,13 +114,16 @@ impl Images for DockerImages {
                 self.fetch(&reference, &config, progress).await?;
             }
         }
-        let query = query(&[
-            ("version", &(builder as u8).to_string()),
-            ("forcerm", "true"),
-            ("nocache", &request.no_cache.to_string()),
-            ("buildargs", &config.proxy_arguments().to_string()),
-        ]);
-        let request = Request::post(format!("/build?{query}"))
+        let path = with_query(
+            "/build",
+            &[
+                ("version", &(builder as u8).to_string()),
+                ("forcerm", "true"),
+                ("nocache", &request.no_cache.to_string()),
+                ("buildargs", &config.proxy_arguments().to_string()),
+            ],
+        );
+        let request = Request::post(path)
             .header(CONTENT_TYPE, "application/x-tar")
             .header("X-Registry-Config", config.config_header(&absent).await?)
             .body(Full::new(builder::context(dockerfile)?));
@@ -145,7 +148,7 @@ impl Images for DockerImages {
         let id = self.require(image).await?.id;
         let auth = cli_config().await?.auth_header(reference.registry()).await?;
         self.tag(image, tag).await?;
-        let path = format!("/images/{}/push?{}", reference.repository, query(&[("tag", &reference.version)]));
+        let path = with_query(&format!("/images/{}/push", reference.repository), &[("tag", &reference.version)]);
         let request = Request::post(path).header(AUTH_HEADER, auth).body(Full::default());
         let outcome = follow(&self.daemon, &format!("push {reference}"), request, progress).await?;
         let published = reference.at(&outcome.digest.ok_or_else(|| unreported("the pushed image's digest"))?)?;
@@ -163,10 +166,6 @@ impl Images for DockerImages {
 /// Read for each call, since logins expire and are renewed while a service runs.
 async fn cli_config() -> Result<CliConfig> {
     CliConfig::load(docker_config_dir().as_deref()).await
-}
-
-fn query(pairs: &[(&str, &str)]) -> String {
-    url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
 }
 
 fn unreported(what: &str) -> Error {
