@@ -105,8 +105,8 @@ fn state(status: &ProfileStatus) -> String {
 fn source(profile: &Profile) -> String {
     match &profile.source {
         _ if profile.builtin => "built-in".to_owned(),
-        Source::Base { base, packages } if packages.is_empty() => base.to_string(),
-        Source::Base { base, packages } => format!("{base} +{}", packages.len()),
+        Source::Base { base, packages, .. } if packages.is_empty() => base.to_string(),
+        Source::Base { base, packages, .. } => format!("{base} +{}", packages.len()),
         Source::Dockerfile { .. } => "Dockerfile".to_owned(),
         _ => "image".to_owned(),
     }

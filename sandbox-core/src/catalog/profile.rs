@@ -65,6 +65,7 @@ string_conversions!(ProfileId);
 #[non_exhaustive]
 pub enum Source {
     /// A known base and one layer of packages.
+    #[non_exhaustive]
     Base {
         /// What the image starts from.
         base: Base,
@@ -72,6 +73,7 @@ pub enum Source {
         packages: Vec<String>,
     },
     /// An operator's own Dockerfile.
+    #[non_exhaustive]
     Dockerfile {
         /// The text. It is checked on saving, and again by the rules of the day at every build.
         dockerfile_override: String,

@@ -162,8 +162,8 @@ async fn a_catalogue_of_format_1_opens_with_everything_in_it() {
     assert!(catalog.resolve("browser-e2e").await.unwrap().details().image.is_some());
 
     let (tools, external) = (catalog.get("tools").await.unwrap(), catalog.get("external").await.unwrap());
-    let dockerfile_override = "FROM fixture-base\nRUN echo made >/a\n".to_owned();
-    assert_eq!(tools.source, Source::Dockerfile { dockerfile_override });
+    let Source::Dockerfile { dockerfile_override, .. } = &tools.source else { panic!("{tools:?}") };
+    assert_eq!(dockerfile_override, "FROM fixture-base\nRUN echo made >/a\n");
     assert!(tools.docker_socket && tools.published.is_some() && tools.published == external.image);
     assert!(!catalog.status(tools).await.outdated);
     let builds = catalog.builds("tools", 10).await.unwrap().into_iter().map(|event| event.build.unwrap().outcome);
