@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use cluster::Cluster;
+use cluster::{Build, Cluster};
 pub use cluster::{SandboxView, TemplateView};
 pub use faults::{Fault, Seen};
 pub use policy::SITES;
@@ -150,6 +150,15 @@ impl TestServer {
     /// The templates and snapshots that exist now, oldest first.
     pub fn templates(&self) -> Vec<TemplateView> {
         self.cluster.template_views()
+    }
+
+    /// Lets every build that is under way succeed.
+    pub fn finish_builds(&self) {
+        for template in &mut self.cluster.state().templates {
+            if matches!(template.build, Build::Running(_)) {
+                template.build = Build::Ready;
+            }
+        }
     }
 
     /// Moves the control plane's clock forward.

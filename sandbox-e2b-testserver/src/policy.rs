@@ -50,10 +50,12 @@ pub(crate) fn problem(dialect: Dialect, request: &Value) -> Option<&'static str>
 }
 
 /// The sites that a sandbox may reach. Allow beats deny, the default is allow, and an omitted switch is the template's.
+/// What a Cube template allows is added.
 pub(crate) fn reachable(request: &Value, template: &Value) -> Vec<(&'static str, Ipv4Addr)> {
     let internet = request["allow_internet_access"].as_bool().or(template["allowInternetAccess"].as_bool());
     let listed = |list: &str, (name, address): (&str, Ipv4Addr)| {
-        strings(&request["network"][list]).iter().any(|entry| covers(entry, name, address))
+        let lists = [&request["network"][list], &template[list]];
+        lists.into_iter().flat_map(strings).any(|entry| covers(entry, name, address))
     };
     let allowed =
         |site: &(&str, _)| listed("allowOut", *site) || (internet != Some(false) && !listed("denyOut", *site));

@@ -81,7 +81,7 @@ impl E2bBackend {
                 .limited("encryption", "the key and tokens travel without TLS; use https outside a trusted network");
         }
         if cluster.dialect == Dialect::Cube {
-            findings.limited("allow-list", "Cube filters by host alone, so a listed host is open on every port");
+            findings.limited("allow-list", "Cube cannot limit a host to some ports, so rules have to be `HOST:*`");
         }
 
         let name = cluster.default_template();

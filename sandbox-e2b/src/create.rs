@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use reqwest::Method;
 use sandbox_core::{
-    Error, ErrorKind, Limits, Result, SandboxSpec,
+    Error, ErrorKind, Limits, Network, Result, SandboxSpec,
     backend::{Attached, Env},
     util::{excerpt, random_hex},
 };
@@ -58,7 +58,21 @@ impl<'a> Plan<'a> {
             }
         }
         let user = if is_set_up { "root" } else { &cluster.config.user };
-        Ok(Self { cluster, spec, user, template, request, is_set_up })
+        let plan = Self { cluster, spec, user, template, request, is_set_up };
+        if cluster.dialect == Dialect::Cube && !matches!(spec.details().network, Network::Open) {
+            plan.check_cube_template().await?;
+        }
+        Ok(plan)
+    }
+
+    async fn check_cube_template(&self) -> Result<()> {
+        let url = self.cluster.route(&["templates", &self.template]);
+        let reply = self.cluster.call(Method::GET, url, None, Repeat::Safe).await?;
+        if is_missing(&reply) {
+            return Err(self.no_template());
+        }
+        let template = self.cluster.expect("read the template's network rules", &reply)?;
+        network::check_cube_template(&self.template, &template, &self.request)
     }
 
     fn record(&self) -> Record {

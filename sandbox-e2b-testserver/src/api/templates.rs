@@ -77,6 +77,8 @@ pub(super) fn get(cluster: &Cluster, id: &str) -> Reply {
             "buildID": template.build_id, "status": status_word(&template.build), "createdAt": TIME, "updatedAt": TIME,
             "cpuCount": template.cpus, "memoryMB": template.memory_mib, "diskSizeMB": 1024,
         }]);
+    } else {
+        detail["createRequest"] = json!({"cube_network_config": {"allowOut": template.request["allowOut"]}});
     }
     Ok(http::json(200, &detail))
 }

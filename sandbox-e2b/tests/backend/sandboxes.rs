@@ -42,12 +42,14 @@ async fn commands_and_files_are_root_only_when_asked(cluster: Cluster) {
 async fn the_network_policy_restricts(cluster: Cluster) {
     let runner = cluster.runner().await;
     let probe = SITES.map(|(name, _)| format!("curl -fs http://{name}/ && echo;")).concat() + "true";
+    let ports = if cluster.is_cube() { ":*" } else { "" };
+    let allow = |host: &str| Network::allow([format!("{host}{ports}")]).unwrap();
     for (network, reached) in [
         (Network::Open, "one.example.test\ntwo.example.test\nother.test\n"),
         (Network::None, ""),
         (Network::Allow(Vec::new()), ""),
-        (Network::allow(["two.example.test"]).unwrap(), "two.example.test\n"),
-        (Network::allow(["*.example.test"]).unwrap(), "one.example.test\ntwo.example.test\n"),
+        (allow("two.example.test"), "two.example.test\n"),
+        (allow("*.example.test"), "one.example.test\ntwo.example.test\n"),
     ] {
         let output = runner.run(SandboxSpec::new().network(network.clone()), Command::shell(&probe)).await.unwrap();
         assert_eq!(output.stdout.text(), reached, "{network:?}");
@@ -55,6 +57,10 @@ async fn the_network_policy_restricts(cluster: Cluster) {
     let creates = cluster.requests(CREATE).len();
     let one_port = SandboxSpec::new().network(Network::allow(["other.test:8443"]).unwrap());
     fails(runner.create(one_port).await, ErrorKind::Unsupported, "other.test:8443");
+    if cluster.is_cube() {
+        let web_ports = SandboxSpec::new().network(Network::allow(["other.test"]).unwrap());
+        fails(runner.create(web_ports).await, ErrorKind::Unsupported, "write `NAME:*`");
+    }
     assert_eq!(cluster.requests(CREATE).len(), creates);
 }
 
@@ -136,7 +142,8 @@ async fn the_desktop_speaks_rfb_and_needs_its_password(cluster: Cluster) {
         desktop.write_u8(1).await.unwrap();
         assert_eq!([desktop.read_u16().await.unwrap(), desktop.read_u16().await.unwrap()], [1280, 800]);
     }
-    assert_eq!(stdout(&sandbox, "pgrep -cx Xvfb").await, "1\n");
+    // Sessions are counted, because Xvfb forks to compile a keymap.
+    assert_eq!(stdout(&sandbox, "ps -C Xvfb -o sid= | sort -u | wc -l").await, "1\n");
     let upgrade = "-H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Version: 13' \
                    -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==' -o /dev/null -w '%{http_code}'";
     let status = stdout(&sandbox, &format!("curl -s -m 100 {upgrade} http://127.0.0.1:6080/websockify; true")).await;
@@ -158,6 +165,28 @@ async fn cubes_token_is_kept_privately_and_goes_with_its_sandbox() {
     fails(stranger.connect(sandbox.id()).await, ErrorKind::Forbidden, "state_dir");
     sandbox.destroy().await.unwrap();
     assert_eq!(modes().count(), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_cube_template_cannot_widen_the_network() {
+    let cluster = Cluster::cube();
+    let runner = runner(cluster.config().template("leaky")).await;
+    let template = serde_json::json!({"name": "leaky", "image": "leaky", "allowOut": ["other.test"]});
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let build = client.post(cluster.api_url() + "/templates").header("x-api-key", crate::API_KEY).json(&template);
+    assert_eq!(build.send().await.unwrap().status(), 202);
+    cluster.finish_builds();
+
+    let allowing = |rule| SandboxSpec::new().network(Network::allow([rule]).unwrap());
+    for spec in [SandboxSpec::new(), allowing("one.example.test:*")] {
+        fails(runner.create(spec).await, ErrorKind::Unsupported, "other.test");
+    }
+    assert!(cluster.requests(CREATE).is_empty());
+    for spec in [SandboxSpec::new().network(Network::Open), allowing("other.test:*")] {
+        let output = runner.run(spec, Command::shell("curl -fs http://other.test/")).await.unwrap();
+        assert_eq!(output.stdout.text(), "other.test");
+    }
 }
 
 #[tokio::test]
