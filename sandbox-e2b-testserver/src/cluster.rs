@@ -20,6 +20,7 @@ pub(crate) struct Cluster {
 pub(crate) struct State {
     pub(crate) settings: Settings,
     pub(crate) skew: Duration,
+    pub(crate) stopped_at: Option<SystemTime>,
     pub(crate) sandboxes: Vec<Sandbox>,
     pub(crate) templates: Vec<Template>,
 }
@@ -129,7 +130,7 @@ pub struct TemplateView {
 impl Cluster {
     pub(crate) fn new(dialect: Dialect, settings: Settings) -> Self {
         let templates = ["base", "desktop", "no-envd"].map(|name| Template::new(dialect, name)).into();
-        let state = State { settings, skew: Duration::ZERO, sandboxes: Vec::new(), templates };
+        let state = State { settings, skew: Duration::ZERO, stopped_at: None, sandboxes: Vec::new(), templates };
         Self { dialect, faults: Faults::default(), state: Mutex::new(state) }
     }
 
@@ -175,7 +176,7 @@ impl Cluster {
 
 impl State {
     pub(crate) fn now(&self) -> SystemTime {
-        SystemTime::now() + self.skew
+        self.stopped_at.unwrap_or_else(SystemTime::now) + self.skew
     }
 
     pub(crate) fn sandbox(&mut self, id: &str) -> Option<&mut Sandbox> {

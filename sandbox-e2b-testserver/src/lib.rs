@@ -25,7 +25,7 @@ mod proxy;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cluster::{Build, Cluster};
 pub use cluster::{SandboxView, TemplateView};
@@ -159,6 +159,11 @@ impl TestServer {
                 template.build = Build::Ready;
             }
         }
+    }
+
+    /// From now on only [`advance`](Self::advance) moves the clock, so that a slow machine expires nothing.
+    pub fn stop_clock(&self) {
+        self.cluster.state().stopped_at.get_or_insert_with(SystemTime::now);
     }
 
     /// Moves the control plane's clock forward.

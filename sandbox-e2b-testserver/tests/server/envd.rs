@@ -109,6 +109,7 @@ impl Envd {
         let family = bash("sleep 900 >/dev/null 2>&1 & echo $! >child; echo $$ >shell; wait");
         // On a busy machine the deadline can come before the shell has a child, and then it is tried again.
         let frames = loop {
+            self.must("rm -f shell child").await;
             let frames = open(self.process("Start").header("connect-timeout-ms", 500), &family).await.rest().await;
             if self.run(&bash("cat shell 2>/dev/null")).await.len() == 4 && frames.len() == 2 {
                 break frames;

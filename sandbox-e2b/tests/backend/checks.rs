@@ -48,7 +48,7 @@ async fn the_full_check_finds_the_rest(cluster: Cluster) {
     let stage = if cluster.is_cube() { "template" } else { "create" };
     stops_at(backend(cluster.config().template("absent")).await.full_check().await, stage, "`absent`");
     // A sixth of the lease is how long a new sandbox's proxy may take.
-    let config = || cluster.config().lease(Duration::from_secs(20));
+    let config = || cluster.config().lease(Duration::from_secs(4));
     let (bare, sound) = (backend(config().template("no-envd")).await, backend(config()).await);
     stops_at(bare.full_check().await, "data plane", "may lack envd");
     cluster.inject("POST /process.Process/*", usize::MAX, Fault::reply(404, "text/plain", "no route"));

@@ -11,6 +11,7 @@ in_both_dialects![
     an_owner_renews_its_short_lease_and_a_dead_one_does_not,
     an_idle_sandbox_ends_unless_it_has_a_key,
     the_maximum_lifetime_bounds_every_renewal,
+    a_running_command_renews_a_detached_sandbox,
     renewal_goes_on_after_a_request_that_hangs,
     another_process_neither_shortens_nor_holds_a_lease,
 ];
@@ -18,7 +19,7 @@ in_both_dialects![
 const RENEW: &str = "POST /sandboxes/*/timeout";
 
 async fn an_owner_renews_its_short_lease_and_a_dead_one_does_not(cluster: Cluster) {
-    let config = cluster.config().lease(Duration::from_secs(20));
+    let config = cluster.config().lease(Duration::from_secs(4));
     let (made, is_made) = tokio::sync::oneshot::channel();
     let (die, dies) = tokio::sync::oneshot::channel::<()>();
     // A runtime that ends without dropping the sandbox is an owner that was killed.
@@ -33,9 +34,9 @@ async fn an_owner_renews_its_short_lease_and_a_dead_one_does_not(cluster: Cluste
     eventually("it was renewed while idle", async || cluster.requests(RENEW).len() > 1).await;
     drop(die);
     owner.join().unwrap();
-    assert!(cluster.requests(RENEW).iter().all(|renewal| renewal.body["timeout"] == 20));
+    assert!(cluster.requests(RENEW).iter().all(|renewal| renewal.body["timeout"] == 4));
     eventually("it expired", async || {
-        cluster.advance(Duration::from_secs(20));
+        cluster.advance(Duration::from_secs(4));
         cluster.sandboxes().is_empty()
     })
     .await;
@@ -57,8 +58,19 @@ async fn an_idle_sandbox_ends_unless_it_has_a_key(cluster: Cluster) {
     assert_eq!((again.id(), &*stdout(&again, "cat file").await), (keyed.id(), "kept"));
 }
 
+async fn a_running_command_renews_a_detached_sandbox(cluster: Cluster) {
+    let runner = runner(cluster.config().lease(Duration::from_secs(4))).await;
+    let sandbox = runner.create(detached().idle_limit(Duration::from_secs(1))).await.unwrap();
+    let _process = sandbox.spawn(Command::new(["sleep", "3000"])).await.unwrap();
+    // Together these steps are longer than the lease.
+    for _ in 0..3 {
+        cluster.advance(Duration::from_secs(2));
+        eventually("it was renewed", async || cluster.sandboxes()[0].remaining == Some(Duration::from_secs(4))).await;
+    }
+}
+
 async fn renewal_goes_on_after_a_request_that_hangs(cluster: Cluster) {
-    let config = cluster.config().lease(Duration::from_secs(20)).request_timeout(Duration::from_hours(1));
+    let config = cluster.config().lease(Duration::from_secs(4)).request_timeout(Duration::from_hours(1));
     let _sandbox = runner(config).await.create(SandboxSpec::new()).await.unwrap();
     cluster.inject(RENEW, 1, Fault::HangAfter);
     let before = cluster.requests(RENEW).len();

@@ -52,19 +52,25 @@ impl std::ops::Deref for Cluster {
 }
 
 impl Cluster {
+    fn start(dialect: Dialect) -> Self {
+        let server = TestServer::start(dialect);
+        server.stop_clock();
+        Self { server, state: tempfile::tempdir().unwrap() }
+    }
+
     fn e2b() -> Self {
-        Self { server: TestServer::start(Dialect::E2b), state: tempfile::tempdir().unwrap() }
+        Self::start(Dialect::E2b)
     }
 
     fn cube() -> Self {
-        Self { server: TestServer::start(Dialect::Cube), state: tempfile::tempdir().unwrap() }
+        Self::start(Dialect::Cube)
     }
 
     fn is_cube(&self) -> bool {
         self.dialect() == Dialect::Cube
     }
 
-    /// The lease is long, so that no renewal and no expiry falls into a test that does not ask for one.
+    /// The lease is long, so that no renewal falls into a test that does not ask for one.
     fn config(&self) -> E2bConfig {
         (E2bConfig::new().api_url(self.api_url()).api_key(API_KEY).allow_private(true))
             .template("base")
