@@ -33,7 +33,7 @@ impl E2bBackend {
     /// Checks the control plane, the key and the default template, without making a sandbox.
     ///
     /// Each finding is named after its stage. One that failed gives the likely cause, and is the last.
-    pub async fn quick_check(&self) -> Vec<Check> {
+    pub(crate) async fn quick_check(&self) -> Vec<Check> {
         let mut findings = Findings::default();
         self.check_control_plane(&mut findings).await;
         findings.0
@@ -43,7 +43,7 @@ impl E2bBackend {
     ///
     /// Only this shows that the gateway, the sandbox domain and the template's envd work. The sandbox is deleted
     /// whatever fails, and also if the future is dropped.
-    pub async fn full_check(&self) -> Vec<Check> {
+    pub(crate) async fn full_check(&self) -> Vec<Check> {
         let backend = self.clone();
         finish_even_if_dropped(async move {
             let mut findings = Findings::default();
