@@ -116,12 +116,12 @@ async fn large_script_runs_and_is_in_no_argv(fixture: Fixture) {
     let script = format!("{}read -r line; echo \"got $line\"", format!("# {}\n", "x".repeat(997)).repeat(2100));
     assert_eq!(sandbox.exec(Command::shell(script).stdin("input\n")).await.unwrap().stdout.text(), "got input\n");
 
-    // The marker is put together outside, so that a wrapper cannot pass by accident. The script finds the control.
+    // The control comes last, because what supervised it may stay listed for a moment, with the marker in its argv.
     let listing = "(cat /proc/[0-9]*/cmdline || ps -ax -o command) 2>/dev/null; true";
     let marker = format!("marker-{}", fixture.unique_name());
-    let control = sandbox.exec(Command::new(["sh", "-c", listing, &marker])).await.unwrap();
     let script = stdout(&sandbox, &format!("{listing} # {marker}")).await;
     assert!(!script.contains(&marker));
+    let control = sandbox.exec(Command::new(["sh", "-c", listing, &marker])).await.unwrap();
     assert!(control.stdout.text().contains(&marker) || !sandbox.capabilities().contains(Capability::PrivateProcesses));
 }
 

@@ -119,13 +119,15 @@ async fn idle_limit_needs_no_owner(fixture: Fixture) {
     if fixture.sandbox_with(&[Capability::Detach]).await.is_none() {
         return;
     }
-    // A slow machine can let a short limit pass before the first command, and is then given a longer one.
+    // A slow machine can let a short limit pass before the first command, or between two of a backend's renewals,
+    // and is then given a longer one. A backend that does not count a command as activity fails with every limit.
     for seconds in [3, 12, 48] {
         let spec = fixture.spec().detached(true).idle_limit(Duration::from_secs(seconds));
         let Ok(sandbox) = fixture.runner().create(spec).await else { continue };
         let script = format!("(while :; do date >busy; sleep 0.2; done) & sleep {}", seconds + 2);
-        let Ok(process) = sandbox.spawn(Command::shell(script)).await else { continue };
-        assert!(process.wait().await.unwrap().success(), "a caller's command is activity");
+        if !sandbox.exec(Command::shell(script)).await.is_ok_and(|output| output.success()) {
+            continue;
+        }
         let id = sandbox.id().clone();
         drop(sandbox);
         return eventually("it ended, as nothing done from inside is activity", || async {
@@ -134,7 +136,7 @@ async fn idle_limit_needs_no_owner(fixture: Fixture) {
         })
         .await;
     }
-    panic!("no sandbox lived to run a command");
+    panic!("no sandbox lived to its command's end, though a caller's command is activity");
 }
 
 async fn max_lifetime_ends_a_busy_sandbox(fixture: Fixture) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpListener,
+    net::{TcpListener, TcpSocket},
 };
 
 use crate::{
@@ -24,7 +24,12 @@ const LONG: Duration = Duration::from_mins(2);
 async fn port_reaches_a_server_inside(fixture: Fixture) {
     let Some(sandbox) = fixture.sandbox_with(&[Capability::Ports]).await else { return };
     // The sandbox may share this machine's ports, so the number is one that is free here.
-    let port = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap().port();
+    let reserved = TcpSocket::new_v4().unwrap();
+    reserved.set_reuseaddr(true).unwrap();
+    reserved.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let port = reserved.local_addr().unwrap().port();
+    // Linux gives the number to nobody else while this is bound, yet lets a server ask for it with SO_REUSEADDR.
+    let _reserved = cfg!(target_os = "linux").then_some(reserved);
     assert_eq!(kind(sandbox.open_port(port).await), ErrorKind::PortClosed);
     let page = "served\n".repeat(200_000);
     sandbox.write("page.txt", &page).await.unwrap();

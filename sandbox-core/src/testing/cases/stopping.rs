@@ -134,8 +134,12 @@ async fn signals_reach_the_command(fixture: Fixture) {
 async fn orphans_leave_no_zombies(fixture: Fixture) {
     let Some(sandbox) = fixture.sandbox_with(&[Capability::PrivateProcesses]).await else { return };
     let zombies = "cat /proc/[0-9]*/status 2>/dev/null | grep -c '^State:.Z'; true";
-    let mut control = sandbox.spawn(Command::shell("sleep 1 & echo ready; exec sleep 3000")).await.unwrap();
+    // The child ends only once its parent has become `cat`, since a shell would reap it.
+    let parent = Command::shell("(until [ -e go ]; do sleep 0.1; done) & exec cat").stdin_piped();
+    let mut control = sandbox.spawn(parent).await.unwrap();
+    control.write("ready\n").await.unwrap();
     read_until(&mut control, "ready").await;
+    sandbox.write("go", "").await.unwrap();
     eventually("the probe saw a zombie", || async { stdout(&sandbox, zombies).await != "0\n" }).await;
     control.kill().await.unwrap();
 
