@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    ffi::OsStr,
+    collections::HashSet,
     io::{self, Read},
     path::{Component, Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
@@ -48,7 +48,7 @@ pub fn extract(archive: impl Read, folder: &Path, limit: Size) -> Result<Copied>
     let root = Dir::create_ambient_dir_all(folder, ambient_authority())
         .and_then(|()| Dir::open_ambient_dir(folder, ambient_authority()))
         .map_err(|error| Error::io(format!("cannot open {}", folder.display()), error))?;
-    let mut target = Target { has_git: root.symlink_metadata(".git").is_ok(), root, copied: Copied::default() };
+    let mut target = Target { root, new_gits: HashSet::new(), copied: Copied::default() };
     let ration = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(Rationed(archive, &ration));
     let (mut left, mut folder_modes) = (limit.as_bytes(), Vec::new());
@@ -106,7 +106,8 @@ fn stays_inside(path: &Path, target: &Path) -> bool {
 
 struct Target {
     root: Dir,
-    has_git: bool,
+    /// Each `.git` that was missing when the archive first named it.
+    new_gits: HashSet<PathBuf>,
     copied: Copied,
 }
 
@@ -121,13 +122,13 @@ impl Target {
             // A second name for a link would make its relative target mean something else.
             EntryType::Link => plain_path(&link).is_ok_and(|source| {
                 source != path
-                    && !self.is_git(&source)
+                    && !self.is_old_git(&source)
                     && source.ancestors().all(|step| !self.root.symlink_metadata(step).is_ok_and(|m| m.is_symlink()))
                     && self.root.is_file(&source)
             }),
             _ => false,
         };
-        if !wanted || self.is_git(path) || !self.make_parents(path)? {
+        if !wanted || self.is_old_git(path) || !self.make_parents(path)? {
             return Ok(false);
         }
         match self.root.symlink_metadata(path) {
@@ -157,8 +158,16 @@ impl Target {
         Ok(true)
     }
 
-    fn is_git(&self, path: &Path) -> bool {
-        self.has_git && path.iter().next().is_some_and(|first| first.eq_ignore_ascii_case(OsStr::new(".git")))
+    /// Whether `path` is in a `.git` that was there before. One at any depth can make git run a program, since git
+    /// looks into submodules.
+    fn is_old_git(&mut self, path: &Path) -> bool {
+        let Some(depth) = path.iter().position(|part| part.eq_ignore_ascii_case(".git")) else { return false };
+        let git = path.iter().take(depth).collect::<PathBuf>().join(".git");
+        let is_old = !self.new_gits.contains(&git) && self.root.symlink_metadata(&git).is_ok();
+        if !is_old {
+            self.new_gits.insert(git);
+        }
+        is_old
     }
 
     /// Makes the folders above `path`, and says whether they are all real ones.
@@ -239,6 +248,21 @@ mod tests {
                 assert!(path.starts_with(&inside), "{entries:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_git_that_was_there_is_kept_at_any_depth_and_a_new_one_is_copied() {
+        let folder = tempfile::tempdir().unwrap();
+        let (old, new) = (["vendor/lib/.git/config", "module/.git"], ["new/.git/config", "new/.git/HEAD"]);
+        for path in old.map(|path| folder.path().join(path)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "kept").unwrap();
+        }
+        let entries: Vec<_> = old.iter().chain(&new).map(|path| (EntryType::Regular, *path, "copied")).collect();
+        assert_eq!(extract(&*archive(&entries), folder.path(), Size::mib(1)).unwrap().skipped, old);
+        let content = |path| fs::read_to_string(folder.path().join(path)).unwrap();
+        assert_eq!(old.map(content), ["kept"; 2]);
+        assert_eq!(new.map(content), ["copied"; 2]);
     }
 
     #[test]
