@@ -10,6 +10,7 @@ pub use self::{captured::Captured, text::TextDecoder};
 use crate::{
     PinnedImage, Size,
     backend::{Exit, ExitStatus},
+    process::EndedBy,
 };
 
 /// What ended a command.
@@ -22,7 +23,7 @@ pub enum Termination {
     Signalled(i32),
     /// Its deadline passed, and its whole tree was ended.
     TimedOut,
-    /// It died by `SIGKILL`, or a shell's 137, while the sandbox's out-of-memory counter rose.
+    /// It died by `SIGKILL`, or a shell's 137, while the sandbox's out-of-memory counter rose, and not by a `kill`.
     OutOfMemory,
 }
 
@@ -42,10 +43,12 @@ impl Termination {
         }
     }
 
-    pub(crate) fn judge(exit: &Exit, timed_out: bool) -> Self {
+    pub(crate) fn judge(exit: &Exit, ended_by: EndedBy) -> Self {
+        // The counter is sandbox-wide, so a rise says nothing about a SIGKILL that the caller asked for.
+        let starved = matches!(ended_by, EndedBy::Itself) && exit.oom_kills > Some(0);
         match exit.status {
-            _ if timed_out => Self::TimedOut,
-            ExitStatus::Signal(9) | ExitStatus::Code(137) if exit.oom_kills > Some(0) => Self::OutOfMemory,
+            _ if matches!(ended_by, EndedBy::Deadline) => Self::TimedOut,
+            ExitStatus::Signal(9) | ExitStatus::Code(137) if starved => Self::OutOfMemory,
             ExitStatus::Signal(signal) => Self::Signalled(signal),
             ExitStatus::Code(code) => Self::Exited(code),
         }
@@ -127,7 +130,7 @@ mod tests {
             (Code(0), Some(1), Termination::Exited(0)),
             (Signal(15), Some(1), Termination::Signalled(15)),
         ] {
-            assert_eq!(Termination::judge(&Exit { oom_kills, ..Exit::new(status) }, false), verdict);
+            assert_eq!(Termination::judge(&Exit { oom_kills, ..Exit::new(status) }, EndedBy::Itself), verdict);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! A running command.
 
+#[cfg(all(test, feature = "testing"))]
+mod tests;
 mod watchdog;
 
 use std::{
@@ -17,13 +19,14 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-pub(crate) use self::watchdog::GRACE;
+pub(crate) use self::watchdog::{EndedBy, GRACE};
 use self::watchdog::{PATIENCE, Watched, silent};
 use crate::{
     Error, Output, Report, Result, Sandbox, Signal, Size, TerminalSize, Termination,
     backend::{Exit, RawEvent, RawProcess},
     command::Input,
     output::Capture,
+    util::finish_even_if_dropped,
 };
 
 /// Something that a running command did.
@@ -209,9 +212,14 @@ impl Process {
         self.handle.watched.control.reattach_key()
     }
 
-    /// Lets go without stopping the command, so that it can be attached to again. Its deadline is lifted.
+    /// Lets go without stopping the command, so that it can be attached to again. Its deadline is lifted, and
+    /// its handles no longer kill it.
+    ///
+    /// A command without a [`reattach_key`](Self::reattach_key) could never be found again, so it is ended instead.
     pub fn release(self) {
-        self.handle.watched.dismiss();
+        if self.reattach_key().is_some() {
+            self.handle.watched.dismiss();
+        }
     }
 }
 
@@ -240,7 +248,8 @@ pub struct ProcessHandle {
 impl ProcessHandle {
     /// Writes to a piped stdin or a terminal, waiting while the command does not read.
     ///
-    /// A command that answers as it reads stalls unless its output is read meanwhile.
+    /// A command that answers as it reads stalls unless its output is read meanwhile. If the future is dropped,
+    /// part of the data may have been written.
     pub async fn write(&self, data: impl AsRef<[u8]>) -> Result<()> {
         if !self.writable.load(Ordering::Relaxed) {
             return Err(Error::invalid("the command's stdin is closed; spawn it with `Command::stdin_piped`"));
@@ -248,12 +257,14 @@ impl ProcessHandle {
         self.watched.write(Bytes::copy_from_slice(data.as_ref())).await.map_err(Error::after_start)
     }
 
-    /// Closes a piped stdin. In a terminal it types Ctrl-D.
+    /// Closes a piped stdin, even if the future is then dropped. In a terminal it types Ctrl-D.
     pub async fn close_stdin(&self) -> Result<()> {
         if self.terminal {
             self.write([4]).await
         } else if self.writable.swap(false, Ordering::Relaxed) {
-            self.watched.control.close_stdin().await.map_err(Error::after_start)
+            // A second call does nothing, so this one must go through even if it is dropped behind a slow write.
+            let control = self.watched.control.clone();
+            finish_even_if_dropped(async move { control.close_stdin().await }).await.map_err(Error::after_start)
         } else {
             Ok(())
         }

@@ -15,12 +15,21 @@ pub(crate) const GRACE: Duration = Duration::from_millis(500);
 /// How long a backend may take to confirm a stop, and then to report the end.
 pub(super) const PATIENCE: Duration = Duration::from_mins(1);
 
+/// What ended a command.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum EndedBy {
+    /// Nothing of ours: a stop that came late changes nothing.
+    Itself,
+    Kill,
+    Deadline,
+}
+
 #[derive(Clone, Debug)]
 enum Phase {
     Running,
     Stopping,
-    /// The tree is gone, and whether the deadline is what ended it; or why that is not known.
-    Settled(Result<bool>),
+    /// The tree is gone, and what ended it; or why that is not known.
+    Settled(Result<EndedBy>),
 }
 
 /// What a [`Process`](super::Process), its handles and its watchdog share.
@@ -44,14 +53,14 @@ impl Watched {
             let mut phase = this.phase.subscribe();
             let cause = tokio::select! {
                 biased;
-                _ = phase.wait_for(|phase| !matches!(phase, Phase::Running)) => Ok(false),
-                () = expiry(deadline) => Ok(true),
+                _ = phase.wait_for(|phase| !matches!(phase, Phase::Running)) => Ok(EndedBy::Kill),
+                () = expiry(deadline) => Ok(EndedBy::Deadline),
                 error = this.feed(input, close_input) => Err(error),
             };
             this.request_stop();
             if matches!(*phase.borrow(), Phase::Stopping) {
                 let stopped = timeout(PATIENCE, this.control.stop(GRACE)).await.unwrap_or_else(|_| Err(silent()));
-                let verdict = cause.and_then(|expired| Ok(stopped? && expired));
+                let verdict = cause.and_then(|cause| Ok(if stopped? { cause } else { EndedBy::Itself }));
                 this.phase.send_replace(Phase::Settled(verdict.map_err(Error::after_start)));
             }
             drop(sandbox);
@@ -85,7 +94,7 @@ impl Watched {
 
     /// Sends the watchdog home, unless a stop is under way.
     pub(super) fn dismiss(&self) {
-        self.leave_running(Phase::Settled(Ok(false)));
+        self.leave_running(Phase::Settled(Ok(EndedBy::Itself)));
     }
 
     fn leave_running(&self, next: Phase) {
@@ -98,8 +107,8 @@ impl Watched {
         });
     }
 
-    /// Waits until the command has ended or been stopped, and says whether it timed out.
-    pub(super) async fn settled(&self) -> Result<bool> {
+    /// Waits until the command has ended or been stopped, and says which.
+    pub(super) async fn settled(&self) -> Result<EndedBy> {
         let mut phase = self.phase.subscribe();
         loop {
             if let Phase::Settled(verdict) = &*phase.borrow_and_update() {
