@@ -15,7 +15,8 @@ use crate::wire::{self, About, DATA_HEADER, Field, MAGIC, Malformed, Message, VE
 /// The link on the guest's own standard input and output.
 pub(super) const OWNER: u32 = 0;
 /// No more output is read while this much waits for a link, so a small frame is never far back in the queue.
-const BACKLOG: usize = wire::CHUNK;
+/// It is far less than a chunk, as what still waits is moved to the front of the buffer before the next read.
+const BACKLOG: usize = wire::CHUNK / 8;
 /// Long enough for most short commands to end.
 const LAZINESS: Duration = Duration::from_millis(3);
 /// A client with work under way sends pings. One that has not for this long is gone, though its stream may not say so.
