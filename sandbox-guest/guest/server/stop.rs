@@ -44,6 +44,10 @@ impl Stop {
 
 impl Guest {
     pub(super) fn begin_stop(&mut self, target: Option<Key>, grace: Duration, reply: Option<Key>) {
+        // A guest that was starved may have the command's end waiting beside the stop, and the end came first.
+        if let Some(pid) = target.and_then(|key| self.pool.doing(Work::Command(key))).map(|worker| worker.pid) {
+            self.read_worker(pid);
+        }
         // The background jobs of a command that has ended live on.
         let ended = |key| self.command(key).is_none_or(|command| command.exit.is_some()) && !self.is_stopping(key);
         if !target.is_some_and(ended) {

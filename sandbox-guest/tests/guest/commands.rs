@@ -109,6 +109,30 @@ async fn a_stop_ends_the_tree_and_nothing_else() {
 }
 
 #[tokio::test]
+async fn an_end_that_a_starved_guest_has_not_heard_of_comes_before_a_stop() {
+    let guest = Guest::plain().await;
+    let own = guest.child.id().unwrap().to_string();
+    let signal = async |name| {
+        let status = Command::new("sh").args(["-c", &format!("kill -{name} {own}")]).status().await;
+        assert!(status.unwrap().success());
+    };
+    let is_in = |pid, state| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains(state);
+    let mut process = guest.spawn("sleep 300 & echo $! $$ $PPID; until [ -e go ]; do sleep 0.02; done").await;
+    let pids = line(&mut process).await;
+    let [job, first, worker] = pids.split(' ').collect::<Vec<_>>()[..] else { panic!("{pids}") };
+
+    signal("STOP").await;
+    eventually(async || is_in(&*own, "State:\tT")).await;
+    std::fs::write(guest.path("go"), "").unwrap();
+    // The worker sleeps again only after it has reported the end.
+    eventually(async || !exists(first) && is_in(worker, "State:\tS")).await;
+    let (was_running, ()) = tokio::join!(biased; soon(process.control.stop(Duration::ZERO)), signal("CONT"));
+    assert!(!was_running.unwrap() && exists(job));
+    finish(process).await.ok();
+    soon(guest.client.stop_all()).await.unwrap();
+}
+
+#[tokio::test]
 async fn term_comes_before_kill() {
     let guest = Guest::plain().await;
     let mut process = guest.spawn("trap 'echo bye; exit 3' TERM; echo ready; while :; do sleep 0.05; done").await;
