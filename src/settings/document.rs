@@ -47,7 +47,7 @@ macro_rules! table {
 table!(Host, "host", sandbox_host::HostConfig);
 table!(Docker, "docker", sandbox_docker::DockerConfig);
 table!(E2b, "e2b", sandbox_e2b::E2bConfig);
-table!(K8s, "k8s", serde::de::IgnoredAny);
+table!(K8s, "k8s", sandbox_k8s::K8sConfig);
 table!(Http, "http", sandbox_http::HttpConfig);
 table!(Model, "http", sandbox_http::ModelConfig);
 

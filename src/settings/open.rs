@@ -70,6 +70,8 @@ impl Settings {
             BackendKind::Docker => Ok(Arc::new(crate::docker::DockerBackend::new(self.document.docker.clone()).await?)),
             #[cfg(feature = "e2b")]
             BackendKind::E2b => Ok(Arc::new(crate::e2b::E2bBackend::new(self.document.e2b.clone()).await?)),
+            #[cfg(feature = "k8s")]
+            BackendKind::K8s => Ok(Arc::new(crate::k8s::K8sBackend::new(self.document.k8s.clone()).await?)),
             #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
             kind => Err(not_compiled(kind.as_str())),
         }
