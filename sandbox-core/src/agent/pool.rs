@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::util::{finish_even_if_dropped, lock};
-use crate::{Command, Error, ErrorKind, Output, Result, Runner, Sandbox, SandboxSpec};
+use crate::{Command, Error, ErrorKind, Output, Result, Runner, Sandbox, SandboxSpec, Swappable};
 
 /// How often the stock is checked, and a failed refill tried again.
 const TEND_INTERVAL: Duration = Duration::from_secs(5);
@@ -127,7 +127,8 @@ struct Shelf {
 struct Stocked {
     sandbox: Sandbox,
     made: Instant,
-    location: String,
+    /// Its maker. Another backend on the same daemon may confine more, so none of the stock outlives a swap.
+    backend: Arc<dyn Swappable>,
 }
 
 /// One unit of the limit on live sandboxes.
@@ -191,7 +192,7 @@ impl Pool {
     pub fn new(runner: Runner, config: PoolConfig) -> Result<Self> {
         if config.max_live == 0 || config.ready > config.max_live || config.max_age.is_zero() {
             return Err(Error::invalid(
-                "a pool's `max_live` must be at least 1 and `ready`, and its `max_age` not zero",
+                "a pool's `max_live` must be at least 1 and no less than `ready` (2 unless set), and its `max_age` not zero",
             ));
         }
         let (state, queue, changed) = Default::default();
@@ -353,12 +354,14 @@ impl Shared {
     }
 
     fn clear_out(self: &Arc<Self>, state: &mut State) {
-        let (location, closed, mut stale) = (self.runner.backend().location(), state.closed, Vec::new());
+        let (backend, closed, mut stale) = (self.runner.backend(), state.closed, Vec::new());
         state.shelves.retain(|spec, shelf| {
             let unwanted = closed || (!shelf.warmed && shelf.asked.elapsed() >= self.config.max_age);
             // A caller is owed most of the lifetime that its spec names.
             let max_age = self.config.max_age.min(spec.details().max_lifetime / 10);
-            let is_stale = |each: &mut Stocked| unwanted || each.made.elapsed() >= max_age || each.location != location;
+            let is_stale = |each: &mut Stocked| {
+                unwanted || each.made.elapsed() >= max_age || !Arc::ptr_eq(&each.backend, &backend)
+            };
             stale.extend(std::iter::from_fn(|| shelf.ready.pop_front_if(is_stale)));
             !unwanted || shelf.filling > 0
         });
@@ -403,14 +406,14 @@ impl Shared {
 }
 
 async fn fill(pool: Weak<Shared>, runner: Runner, spec: SandboxSpec) {
-    let location = runner.backend().location();
+    let backend = runner.backend();
     let outcome = runner.create(spec.clone()).await;
     let Some(pool) = pool.upgrade() else { return };
     pool.update(|state| {
         let Some(shelf) = state.shelves.get_mut(&spec) else { return };
         shelf.filling -= 1;
         match outcome {
-            Ok(sandbox) => shelf.ready.push_back(Stocked { sandbox, made: Instant::now(), location }),
+            Ok(sandbox) => shelf.ready.push_back(Stocked { sandbox, made: Instant::now(), backend }),
             Err(error) => {
                 tracing::warn!("cannot refill the pool: {error:#}");
                 shelf.failure = Some(error);

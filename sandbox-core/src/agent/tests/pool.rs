@@ -106,3 +106,13 @@ async fn a_failing_backend_is_reported_and_not_hammered() {
     assert_eq!((pool.status().ready, pool.status().live), (2, 2));
     assert_eq!(Pool::new(runner, PoolConfig::new().max_live(1)).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_swap_to_new_settings_for_the_same_daemon_discards_the_stock() {
+    let ((lax, runner), (strict, _)) = (Slow::start(), Slow::start());
+    let pool = Pool::new(runner.clone(), PoolConfig::new()).unwrap();
+    pool.warm(spec("a")).await.unwrap();
+    runner.swap(strict.clone());
+    pool.run(spec("a"), Command::new(["true"])).await.unwrap();
+    assert_eq!((lax.inner.commands().len(), strict.inner.commands().len()), (0, 1));
+}
