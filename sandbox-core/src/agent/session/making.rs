@@ -122,7 +122,11 @@ impl Shared {
         let adopted = if outdated.is_none() { self.unbound(name, &listed, earlier).await? } else { None };
         let lasting = earlier.is_some_and(|earlier| earlier.making.workspace.is_some());
         let mut origin = match (earlier, &adopted) {
-            (Some(_), _) => Origin::Expired { files_kept: lasting },
+            (Some(earlier), adopted) => Origin::Expired {
+                files_kept: adopted
+                    .as_ref()
+                    .is_some_and(|adopted| adopted.making.shares_workspace_with(&earlier.making)),
+            },
             (None, Some(_)) => Origin::Reused,
             (None, None) => Origin::Created,
         };
@@ -152,12 +156,13 @@ impl Shared {
         };
 
         if !self.save(name, stored.as_ref().map(|stored| stored.text.as_str()), &binding.text()).await? {
-            // With no binding at all, the next attempt finds this sandbox by its labels.
-            if self.load(name).await?.is_some_and(|winner| winner.binding.sandbox != binding.sandbox) {
-                self.destroy(name, &binding.sandbox).await?;
-                return Ok(None);
+            match self.load(name).await? {
+                // The write did arrive, or another replica bound the same sandbox. The earlier ones must still go.
+                Some(winner) if winner.binding.sandbox == binding.sandbox => {}
+                Some(_) => return self.destroy(name, &binding.sandbox).await.map(|()| None),
+                // With no binding at all, the next attempt finds this sandbox by its labels.
+                None => return Ok(Some(origin).filter(|origin| origin.is_rebuilt())),
             }
-            return Ok(Some(origin).filter(|origin| origin.is_rebuilt()));
         }
         let others = listed.iter().map(|info| &info.id).chain(outdated.as_ref().map(Sandbox::id));
         for id in others.filter(|id| **id != binding.sandbox).collect::<std::collections::BTreeSet<_>>() {

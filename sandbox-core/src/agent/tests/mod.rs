@@ -127,6 +127,8 @@ impl Swappable for Slow {
 struct Frail {
     data: Mutex<Arc<MemorySessionStore>>,
     down: AtomicBool,
+    /// Makes the next change of a binding answer no, as one does that is sent again after its answer was lost.
+    repeats: AtomicBool,
 }
 
 impl Frail {
@@ -147,7 +149,8 @@ impl SessionStore for Frail {
     }
 
     async fn put_if(&self, key: &str, expected: Option<&str>, value: &str, lifetime: Duration) -> Result<bool> {
-        self.data()?.put_if(key, expected, value, lifetime).await
+        let stored = self.data()?.put_if(key, expected, value, lifetime).await?;
+        Ok(stored && !(key.starts_with("session-") && expected != Some(value) && self.repeats.swap(false, SeqCst)))
     }
 
     async fn remove_if(&self, key: &str, expected: &str) -> Result<bool> {

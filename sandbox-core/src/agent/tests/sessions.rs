@@ -146,3 +146,27 @@ async fn without_detaching_the_workspace_is_named_and_the_idle_limit_still_holds
     let workspaces: Vec<_> = backend.inner.specs().iter().map(|spec| spec.details().workspace.clone()).collect();
     assert!(matches!(workspaces[0], Workspace::Named(_)) && workspaces[0] == workspaces[1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_whose_answer_is_lost_still_ends_the_earlier_sandbox() {
+    let (backend, runner) = Slow::start();
+    let (store, [sessions]) = replicas(&runner);
+    for (network, origin) in
+        [(Network::Open, Origin::Created), (Network::default(), Origin::Changed { files_kept: true })]
+    {
+        store.repeats.store(true, SeqCst);
+        let session = sessions.open("chat", spec().network(network)).await.unwrap();
+        assert_eq!((session.origin, backend.live().await), (origin, vec![session.sandbox.id().clone()]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adopted_sandbox_with_another_workspace_has_not_kept_the_files() {
+    let (_, runner) = Slow::start();
+    let (_, [sessions]) = replicas(&runner);
+    let named = |name: &str| spec().workspace(Workspace::Named(name.into()));
+    sessions.open("chat", named("one")).await.unwrap().sandbox.destroy().await.unwrap();
+    tokio::time::timeout(SECOND / 2, sessions.open("chat", named("other"))).await.unwrap_err();
+    sleep(10 * SECOND).await;
+    assert!(sessions.open("chat", named("other")).await.unwrap().origin.lost_files());
+}
