@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Tools;
 use super::definition::Arguments;
-use super::text::{readable, shortened};
+use super::text::{readable, shortened, unfinished_character};
 use crate::agent::Shell;
 use crate::util::lock;
 use crate::{Command, Output, Report, Result, Size, Termination};
@@ -88,6 +88,11 @@ impl Tools {
         if !wait.is_zero() && !piece.bytes.is_empty() && piece.end.is_none() {
             tokio::time::sleep(REST_OF_A_BURST).await;
             piece = self.background.read(id, cursor, limit, Duration::ZERO).await?;
+        }
+        if piece.end.is_none() && piece.remaining == 0 {
+            let held_back = unfinished_character(&piece.bytes);
+            piece.bytes.truncate(piece.bytes.len() - held_back);
+            piece.cursor -= held_back as u64;
         }
         lock(&self.cursors).insert(id, piece.cursor);
 

@@ -18,8 +18,11 @@ pub(super) fn replace(content: &[u8], old: &str, new: &str, all: bool, limit: us
     }
     // `read_file` does not show carriage returns, so a model cannot be expected to write them.
     let line_ends = memchr::memchr_iter(b'\n', content).count();
-    let crlf = line_ends > 0 && Finder::new("\r\n").find_iter(content).count() == line_ends;
-    let spell = |text: &str| if crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() };
+    let with_crlf = |text: &str| text.replace("\r\n", "\n").replace('\n', "\r\n");
+    let holds = |text: &str| Finder::new(text).find(content).is_some();
+    let crlf = (line_ends > 0 && Finder::new("\r\n").find_iter(content).count() == line_ends)
+        || (!holds(old) && holds(&with_crlf(old)));
+    let spell = |text: &str| if crlf { with_crlf(text) } else { text.to_owned() };
     let (old, new) = (spell(old), spell(new));
 
     let finder = Finder::new(&old);
@@ -65,6 +68,7 @@ mod tests {
         let edited = replace(b"\xff\nlet a = 1;\n", "a = 1", "a = $0", false, 99).unwrap();
         assert_eq!((&edited.content[..], edited.first_line), (&b"\xff\nlet a = $0;\n"[..], 2));
         assert_eq!(replace(b"a\r\nb\r\n", "a\nb", "a\nx\nb", false, 99).unwrap().content, b"a\r\nx\r\nb\r\n");
+        assert_eq!(replace(b"a\r\nb\r\nc\n", "a\nb", "x\ny", false, 99).unwrap().content, b"x\r\ny\r\nc\n");
         let edited = replace(b"a a a", "a", "aa", true, 99).unwrap();
         assert_eq!((&edited.content[..], edited.replacements), (&b"aa aa aa"[..], 3));
     }

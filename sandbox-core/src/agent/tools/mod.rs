@@ -100,6 +100,11 @@ impl Tools {
         Self { persistent_shell, ..self }
     }
 
+    /// The sandbox that the tools work in. When a [`Session`](super::Session) has another, it needs new tools.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
     /// The name, description and JSON Schema of each tool.
     pub fn definitions(&self) -> impl Iterator<Item = &'static ToolDefinition> + use<> {
         Self::definitions_with(self.persistent_shell)
@@ -132,6 +137,10 @@ impl Tools {
         };
         let definition = self.definitions().find(|definition| definition.name == name).ok_or_else(unknown)?;
         let arguments: &Arguments = &definition.check(arguments).map_err(Error::invalid)?;
+        // Taken as it is, `~/notes` would make a folder called `~`, which is dangerous to remove in a shell.
+        if ["path", "cwd"].iter().any(|name| arguments.text(name).split('/').next() == Some("~")) {
+            return Err(Error::invalid("`~` is not expanded. Give an absolute path, or one from the workspace."));
+        }
         match name {
             "run_command" => self.run_command(arguments).await,
             "read_file" => self.read_file(arguments).await,

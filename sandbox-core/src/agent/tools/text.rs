@@ -25,6 +25,12 @@ pub(super) fn readable(output: &str) -> String {
     lines.join("\n").replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "\u{fffd}")
 }
 
+/// How many bytes at the end are the start of a character whose rest has yet to come.
+pub(super) fn unfinished_character(bytes: &[u8]) -> usize {
+    let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) { last.len() } else { 0 }
+}
+
 /// A path on one line, so that a file's name cannot pass for another result.
 pub(super) fn shown(path: &str) -> Cow<'_, str> {
     if path.contains(char::is_control) { format!("{path:?}").into() } else { path.into() }
@@ -50,6 +56,12 @@ mod tests {
             readable("\x1b[1;31mFAILED\x1b[0m\r\n10%\r50%\r100%\r\n\n\tend\0\n"),
             "FAILED\n100%\n\n\tend\u{fffd}"
         );
+    }
+
+    #[test]
+    fn only_a_character_that_can_still_be_finished_is_held_back() {
+        let endings: [&[u8]; 5] = [b"", b"a\xd1\x8f", b"a\xff", b"a\xd1", b"\xff\xf0\x9f\xa6"];
+        assert_eq!(endings.map(unfinished_character), [0, 0, 0, 1, 3]);
     }
 
     #[test]

@@ -139,6 +139,12 @@ async fn tools_edit_run_and_explain(fixture: Fixture) {
     assert_eq!(call("list_processes", Value::Null).await, "1\tRunning\techo up; exec cat");
     assert!(call("stop_process", json!({"id": 1})).await.contains("[Process 1 has ended."));
     assert!(call("read_process", json!({"id": 1, "cursor": 0})).await.starts_with("up\nping\n"));
+    let halves = json!({"command": r"printf 'a\321'; read -r x; printf '\217'; cat", "wait_seconds": 60});
+    assert_eq!(call("start_process", halves).await, "Started process 2.\na\n[Process 2 is running.]");
+    call("write_process", json!({"id": 2, "input": "\n", "close_input": true})).await;
+    let whole = async || call("read_process", json!({"id": 2, "cursor": 1})).await.starts_with("я\n");
+    eventually("the character was whole", whole).await;
+    assert!(call("write_file", json!({"path": "~/notes", "content": ""})).await.contains("not expanded"));
 
     sandbox.destroy().await.unwrap();
     assert_eq!(kind(tools.call("run_command", json!({"command": "true"})).await), ErrorKind::SandboxGone);
