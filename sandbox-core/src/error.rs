@@ -156,10 +156,10 @@ impl fmt::Display for Problem {
 /// A failure of the sandbox or of the call. A command that fails is an [`Output`](crate::Output), not an error.
 ///
 /// The message names the cause and the remedy. The alternate form, `{error:#}`, adds the chain of sources.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Error(Box<Inner>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Inner {
     kind: ErrorKind,
     message: String,
@@ -223,6 +223,25 @@ impl Error {
     }
 }
 
+/// This is what `?` in `main` and `unwrap` print, so it leaves out the parts that say nothing.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Inner { kind, message, may_have_started, problems, source } = &*self.0;
+        let mut fields = f.debug_struct("Error");
+        fields.field("kind", kind).field("message", message);
+        if *may_have_started {
+            fields.field("may_have_started", may_have_started);
+        }
+        if !problems.is_empty() {
+            fields.field("problems", problems);
+        }
+        if let Some(source) = source {
+            fields.field("source", source);
+        }
+        fields.finish()
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
@@ -244,5 +263,18 @@ impl std::error::Error for Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::other(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_debug_form_has_only_the_parts_that_are_set() {
+        let error = Error::invalid("no");
+        assert_eq!(format!("{error:?}"), r#"Error { kind: InvalidInput, message: "no" }"#);
+        let full = format!("{:?}", error.after_start().with_source("why"));
+        assert!(full.ends_with(r#"may_have_started: true, source: "why" }"#), "{full}");
     }
 }
