@@ -31,7 +31,7 @@ fn unenforced() -> Target {
         Ok((Runner::new(backend), spec))
     });
     with_cases!(
-        target.toolchains(true),
+        target.toolchains(true).in_readme(include_str!("../../../README.md"), "Kubernetes"),
         isolation::unenforced_policy_is_detected_and_refused,
         isolation::missing_policy_is_refused,
         isolation::pod_has_no_privileges_token_or_service_variables,
