@@ -145,7 +145,6 @@ pub(crate) fn capabilities(facts: &Facts, transport: Transport) -> Capabilities 
         ReadOnlyWorkspace,
         ProjectCache,
         DockerSocket,
-        Detach,
         Terminal,
         PrivateProcesses,
         ReadOnlyRoot,
@@ -162,6 +161,8 @@ pub(crate) fn capabilities(facts: &Facts, transport: Transport) -> Capabilities 
         (OomReport, memory),
         (CpuLimit, facts.limits_cpus),
         (PidsLimit, facts.limits_pids),
+        // Podman closes a container's stdin when any client leaves, which ends the exec transport's first process.
+        (Detach, !facts.podman || transport == Transport::Guest),
         // With shifted ids, no user of a container is the folder's owner.
         (HostFolder, !facts.remapped),
         (ProtectedGit, !facts.remapped),
@@ -198,6 +199,8 @@ mod tests {
     fn what_a_daemon_lacks_is_not_offered() {
         assert_eq!(limits(Limits::default(), &DockerConfig::new(), &recorded::rootless()).unwrap().cpus, None);
         assert!(!capabilities(&recorded::rootless(), Transport::Guest).contains(Capability::CpuLimit));
+        let podman = Facts { podman: true, ..recorded::docker_20() };
+        assert!(!capabilities(&podman, Transport::Exec).contains(Capability::Detach));
         assert!(!capabilities(&recorded::remapped(), Transport::Guest).contains(Capability::HostFolder));
     }
 

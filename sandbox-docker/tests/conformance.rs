@@ -6,9 +6,9 @@ use sandbox_core::testing::{Suite, Target};
 use sandbox_core::{Runner, SandboxSpec};
 use sandbox_docker::{DockerBackend, DockerConfig, Transport};
 
-fn target(name: &str, transport: Option<Transport>, image: &'static str) -> Target {
+fn target(name: &str, transport: Transport, image: &'static str) -> Target {
     let open = move || async move {
-        let config = transport.into_iter().fold(DockerConfig::new(), DockerConfig::transport);
+        let config = DockerConfig::new().transport(transport);
         let config = std::env::var("SANDBOX_TEST_DOCKER_RUNTIME").into_iter().fold(config, DockerConfig::runtime);
         let runner = Runner::new(DockerBackend::new(config).await?);
         let daemon = bollard::Docker::connect_with_defaults().expect("a Docker daemon");
@@ -18,12 +18,15 @@ fn target(name: &str, transport: Option<Transport>, image: &'static str) -> Targ
     Target::with_spec(format!("{name}_{image}"), open).ignored(true).toolchains(image == "debian")
 }
 
+/// The groups whose outcome can depend on the image's shell and tools. The others run once for each transport.
+const BY_IMAGE: [&str; 8] = ["commands", "streams", "stopping", "terminal", "limits", "files", "shell", "toolchains"];
+
 fn main() -> ExitCode {
     let readme = include_str!("../../README.md");
     Suite::new()
-        .target(target("guest", Some(Transport::Guest), "debian").in_readme(readme, "Docker"))
-        .target(target("guest", Some(Transport::Guest), "busybox"))
-        .target(target("exec", Some(Transport::Exec), "debian").in_readme(readme, "Docker by exec"))
-        .target(target("exec", Some(Transport::Exec), "busybox"))
+        .target(target("guest", Transport::Guest, "debian").in_readme(readme, "Docker"))
+        .target(target("guest", Transport::Guest, "busybox").only(BY_IMAGE))
+        .target(target("exec", Transport::Exec, "debian").only(BY_IMAGE))
+        .target(target("exec", Transport::Exec, "busybox").in_readme(readme, "Docker by exec"))
         .run()
 }

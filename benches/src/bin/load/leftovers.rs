@@ -32,15 +32,16 @@ pub(crate) async fn dropped_futures(bench: &Bench, daemon: &Daemon, random: &mut
 
     let count = bench.amounts.dropped_futures;
     let calls = [Call::Create, Call::Exec, Call::Write, Call::Destroy].into_iter().cycle().take(count);
-    // Squaring favours the early points, where the steps are shortest.
-    let plan: Vec<_> = calls.map(|call| Ok((call, random.f64().powi(2), random.u8(..)))).collect();
+    // A call takes longer among others than it did alone. Squaring favours the early points, where steps are short.
+    let plan: Vec<_> =
+        calls.map(|call| Ok((call, random.f64().powi(2) * 2.0 * AT_ONCE as f64, random.u8(..)))).collect();
     let dropped = std::sync::atomic::AtomicUsize::new(0);
     let attempt = async |(call, point, byte): (Call, f64, u8)| -> Result {
         let outcome = match call {
             Call::Create => timeout(cycle_time.mul_f64(point), async { bench.create().await.map(drop) }).await,
             Call::Exec => {
                 let exec = shared.exec(Command::shell("setsid sleep 600 & sleep 600"));
-                timeout(Duration::from_millis(20).mul_f64(point), async { Ok(exec.await.map(drop)?) }).await
+                timeout(Duration::from_millis(5).mul_f64(point), async { Ok(exec.await.map(drop)?) }).await
             }
             Call::Write => {
                 let write = shared.write("file", vec![byte; FILE_SIZE]);
