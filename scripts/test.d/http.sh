@@ -10,7 +10,8 @@ sandbox_binary=${CARGO_TARGET_DIR:-target}/debug/sandbox
   home=$(mktemp -d)
   export SANDBOX_HOME=$home SANDBOX_POLICY_CREATE=false SANDBOX_TOKEN=token-for-schemathesis no_proxy=127.0.0.1
   coproc server { exec "$sandbox_binary" serve --backend host --port 0; }
-  trap 'kill "$server_PID"; rm -rf "$home"' EXIT
+  # The server writes to its home as it stops, so the folder is removed only after that.
+  trap 'kill "$server_PID"; wait; rm -rf "$home"' EXIT
   read -r _ _ url <&"${server[0]}"
   cd "$home" || exit
   "$cache/pip-web/bin/schemathesis" run "$url/openapi.json" --url "$url" --header "Authorization: Bearer $SANDBOX_TOKEN" \

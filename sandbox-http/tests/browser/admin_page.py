@@ -40,6 +40,11 @@ DRAFT = {
 }
 
 
+class Listener(ThreadingHTTPServer):
+    # The default of 5 is less than the connections that a browser opens at once.
+    request_queue_size = 128
+
+
 class Gateway(BaseHTTPRequestHandler):
     upstream = ""
     as_reader = False
@@ -86,8 +91,8 @@ class Page:
         return self.driver.find_elements("css selector", selector)
 
     def one(self, selector: str) -> WebElement:
-        self.until(selector, lambda: self.all(selector))
-        return self.all(selector)[0]
+        wait = WebDriverWait(self.driver, 180, 0.05)
+        return wait.until(lambda _: self.all(selector), f"never saw {selector}")[0]
 
     def sees(self, selector: str, text: str) -> None:
         self.until(f"{text!r} in {selector}", lambda: any(text in each.text for each in self.all(selector)))
@@ -238,7 +243,8 @@ def tour(page: Page, url: str, token: str) -> None:
     assert not page.all("dialog [name=id]")
     page.fill(memory="3g" + Keys.ENTER)
     page.closed()
-    page.sees("[data-key=node]", "GiB")
+    # A click is lost if the list is drawn again in the middle of it, so this must wait for the new value.
+    page.sees("[data-key=node]", "3 GiB")
     page.click("[data-action=audit]")
     page.sees(".records tbody tr", "Memory")
     page.look("audit")
@@ -300,7 +306,7 @@ def main(binary: str, shots: str | None = None) -> None:
     os.environ["no_proxy"] = "localhost,127.0.0.1"
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        gateway = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Gateway))
+        gateway = stack.enter_context(Listener(("127.0.0.1", 0), Gateway))
         threading.Thread(target=gateway.serve_forever, daemon=True).start()
         stack.callback(gateway.shutdown)
         origin, tag_prefix = f"http://127.0.0.1:{gateway.server_port}", f"page-test-{secrets.token_hex(4)}"
