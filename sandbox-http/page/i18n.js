@@ -180,7 +180,11 @@ const MESSAGES = {
   "error.build_failed": ["The build failed", "Сборка не удалась"],
   "error.unavailable": ["A service cannot be reached", "Один из сервисов недоступен"],
   "error.unsupported": ["This backend cannot do that", "Этот бэкенд так не умеет"],
-  "error.busy": ["Too much is running at once", "Одновременно выполняется слишком много задач"],
+  "error.busy": ["Too many requests; try again later", "Слишком много запросов; повторите позже"],
+  "error.already_running": ["This is in progress already", "Работа уже идёт"],
+  "error.image_missing": ["The image was not found", "Образ не найден"],
+  "error.no_space": ["The disk is full", "На диске нет места"],
+  "error.deadline_exceeded": ["It took too long", "Время ожидания истекло"],
   "error.model": ["The model gave no usable answer", "Модель не дала подходящего ответа"],
 };
 
