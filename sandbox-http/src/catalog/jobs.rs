@@ -146,8 +146,9 @@ impl Jobs {
         Ok(Started(log))
     }
 
-    pub(super) fn is_running(&self, profile: &str) -> bool {
-        lock(&self.jobs).iter().any(|job| job.profile == profile && job.is_running())
+    /// The profiles that are being built or pulled.
+    pub(super) fn running(&self) -> Vec<String> {
+        lock(&self.jobs).iter().filter(|job| job.is_running()).map(|job| job.profile.clone()).collect()
     }
 
     /// The log of the profile's running or latest job.

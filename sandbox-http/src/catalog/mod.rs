@@ -67,15 +67,18 @@ pub(crate) fn routes<S>(gate: Gate, catalog: Catalog, model: Option<Arc<dyn Mode
         .with_state(Api { gate, catalog, model, jobs, drafts })
 }
 
-impl Api {
-    fn describe(&self, status: &ProfileStatus) -> Value {
-        let mut value = json!(status);
-        value["building"] = self.jobs.is_running(status.profile.id.as_str()).into();
-        value
-    }
+/// `running` must have been read before the profile was. A build that ends in between would otherwise show as over
+/// with its old image, and a client that polls until `building` is false would keep that.
+fn describe(status: &ProfileStatus, running: &[String]) -> Value {
+    let mut value = json!(status);
+    value["building"] = running.iter().any(|id| id == status.profile.id.as_str()).into();
+    value
+}
 
-    async fn answer(&self, profile: Profile) -> Json<Value> {
-        Json(self.describe(&self.catalog.status(profile).await))
+impl Api {
+    async fn answer(&self, profile: impl Future<Output = sandbox_core::Result<Profile>>) -> Answer {
+        let running = self.jobs.running();
+        Ok(Json(describe(&self.catalog.status(profile.await?).await, &running)))
     }
 }
 
@@ -85,7 +88,8 @@ fn form(mut fields: Map<String, Value>) -> Answer<ProfileForm> {
 }
 
 async fn list(State(api): State<Api>, Reader(actor): Reader) -> Answer {
-    let profiles: Vec<_> = api.catalog.statuses().await?.iter().map(|status| api.describe(status)).collect();
+    let running = api.jobs.running();
+    let profiles: Vec<_> = api.catalog.statuses().await?.iter().map(|status| describe(status, &running)).collect();
     Ok(Json(json!({
         "profiles": profiles,
         "actor": actor.name(),
@@ -97,7 +101,7 @@ async fn list(State(api): State<Api>, Reader(actor): Reader) -> Answer {
 }
 
 async fn show(State(api): State<Api>, _: Reader, Id(id): Id) -> Answer {
-    Ok(api.answer(api.catalog.get(&id).await?).await)
+    api.answer(api.catalog.get(&id)).await
 }
 
 async fn create(
@@ -105,7 +109,7 @@ async fn create(
     Writer(actor): Writer,
     Object(fields): Object,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    Ok((StatusCode::CREATED, api.answer(api.catalog.create(&actor, form(fields)?).await?).await))
+    Ok((StatusCode::CREATED, api.answer(api.catalog.create(&actor, form(fields)?)).await?))
 }
 
 async fn update(State(api): State<Api>, Writer(actor): Writer, Id(id): Id, Object(mut fields): Object) -> Answer {
@@ -117,7 +121,7 @@ async fn update(State(api): State<Api>, Writer(actor): Writer, Id(id): Id, Objec
     if current.source != Source::Image && has_recipe && fields.get("image") == Some(&json!(current.image)) {
         fields.remove("image");
     }
-    Ok(api.answer(api.catalog.update(&actor, &id, form(fields)?, revision).await?).await)
+    api.answer(api.catalog.update(&actor, &id, form(fields)?, revision)).await
 }
 
 async fn delete(State(api): State<Api>, Writer(actor): Writer, Id(id): Id, request: Parts) -> Answer<StatusCode> {

@@ -1,5 +1,8 @@
+use std::sync::Arc;
+
 use reqwest::Response;
 use serde_json::{Value, json};
+use tokio::sync::Barrier;
 
 use crate::fake::Fake;
 use crate::server::{Accounts, PROFILES, Server};
@@ -43,6 +46,25 @@ async fn a_build_streams_its_log_and_survives_a_closed_connection() {
     assert_eq!(server.write("PUT", "/own", profile.clone()).await.1["image"], profile["image"]);
     let forged = json!({ "dockerfile_override": "FROM a", "image": format!("sha256:{}", "0".repeat(64)) });
     assert_eq!(server.write("PUT", "/own", forged).await.0, 422);
+}
+
+#[tokio::test]
+async fn a_build_that_ends_during_a_listing_is_not_shown_as_over_and_unbuilt() {
+    let (fake, server) = start("FROM a").await;
+    let image = format!("registry.example.com/a@sha256:{}", "1".repeat(64));
+    server.write("POST", "", json!({ "id": "outside", "image": image })).await;
+    let build = log(&server, "POST", "/own/build").await;
+    let barrier = Arc::new(Barrier::new(2));
+    *fake.slow_check.lock().unwrap() = Some(barrier.clone());
+    let finish = async {
+        barrier.wait().await;
+        fake.builds.add_permits(1);
+        assert_eq!(steps(build).await.last().unwrap()["type"], "done");
+        barrier.wait().await;
+    };
+    let (list, ()) = tokio::join!(server.read(""), finish);
+    let own = list["profiles"].as_array().unwrap().iter().find(|profile| profile["id"] == "own").unwrap();
+    assert!(own["building"] == true || own["available"] == true, "{own}");
 }
 
 #[tokio::test]

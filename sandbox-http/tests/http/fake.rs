@@ -17,7 +17,7 @@ use sandbox_core::{
     Capabilities, Capability, Error, ErrorKind, Filter, PinnedImage, PortStream, Result, Runner, SandboxId,
     SandboxInfo, SandboxSpec, Signal, Swappable, TerminalSize,
 };
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Barrier, Semaphore, mpsc};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fake {
@@ -26,11 +26,14 @@ pub(crate) struct Fake {
     /// Each permit lets one build end.
     pub(crate) builds: Arc<Semaphore>,
     pub(crate) signals: Arc<Mutex<Vec<Signal>>>,
+    /// The next check for an image meets the test here twice: as it begins, and before it ends.
+    pub(crate) slow_check: Arc<Mutex<Option<Arc<Barrier>>>>,
 }
 
 impl Fake {
     pub(crate) fn new() -> Self {
-        Self { registry: ScriptedBackend::new(), builds: Arc::new(Semaphore::new(0)), signals: Arc::default() }
+        let (registry, builds) = (ScriptedBackend::new(), Arc::new(Semaphore::new(0)));
+        Self { registry, builds, signals: Arc::default(), slow_check: Arc::default() }
     }
 
     pub(crate) async fn catalog(&self) -> Catalog {
@@ -81,6 +84,11 @@ impl Swappable for Fake {
 #[async_trait]
 impl Images for Fake {
     async fn has(&self, _: &PinnedImage) -> Result<bool> {
+        let barrier = self.slow_check.lock().unwrap().take();
+        if let Some(barrier) = barrier {
+            barrier.wait().await;
+            barrier.wait().await;
+        }
         Ok(true)
     }
 
