@@ -107,8 +107,18 @@ pub(crate) struct Gate(pub(crate) Arc<dyn Access>);
 /// Whether another site's page could have made a browser send this, cookies and all, with no CORS preflight.
 fn may_be_forged(request: &Parts) -> bool {
     let value = |name: &str| request.headers.get(name).map(|value| value.as_bytes());
+    let is_foreign = match (value("sec-fetch-site"), request.headers.get(header::ORIGIN)) {
+        (Some(site), _) => matches!(site, b"cross-site" | b"same-site"),
+        // Browsers name the site only to HTTPS and loopback addresses. Over plain HTTP the origin has to tell.
+        (None, Some(origin)) => {
+            let host = value("host").or(request.uri.authority().map(|authority| authority.as_str().as_bytes()));
+            let sender = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+            !sender.zip(host).is_some_and(|((_, sender), host)| sender.as_bytes().eq_ignore_ascii_case(host))
+        }
+        (None, None) => false,
+    };
     !request.method.is_safe()
-        && matches!(value("sec-fetch-site"), Some(b"cross-site" | b"same-site"))
+        && is_foreign
         && !value("content-type").is_some_and(|media| media.starts_with(b"application/json"))
         && !value("authorization").is_some_and(|credential| credential.starts_with(b"Bearer "))
 }

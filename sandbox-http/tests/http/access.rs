@@ -92,6 +92,13 @@ async fn another_site_cannot_act_with_the_users_cookie() {
     assert_eq!(post("cross-site", "text/plain").await, 403);
     assert_eq!(post("same-origin", "text/plain").await, 200);
     assert_eq!(post("cross-site", "application/json").await, 200);
+
+    // Over plain HTTP a browser sends only the origin.
+    let own = format!("http://{}", server.base.split('/').next().unwrap());
+    for (origin, expected) in [("http://other.example.com", 403), ("null", 403), (&own, 200)] {
+        let request = server.request("", "POST", &format!("{PROFILES}/preview")).body(r#"{"base":"node"}"#);
+        assert_eq!(answer(request.header("cookie", "writer").header("origin", origin)).await.0, expected, "{origin}");
+    }
 }
 
 #[tokio::test]
