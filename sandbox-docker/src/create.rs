@@ -14,6 +14,7 @@ use crate::error::{failed, status};
 use crate::inventory::{self, Container, Image};
 use crate::kit::{Kit, seed};
 use crate::plan::Plan;
+use crate::record::Record;
 use crate::transport::{self, Opened};
 use crate::{container, names, remove};
 
@@ -75,7 +76,7 @@ impl Engine {
 
     async fn attempt(&self, plan: &mut Plan<'_>, name: &str, made: &mut Made) -> Result<Attempt> {
         if plan.spec.key.is_some()
-            && let Some(attached) = self.holder_of(name, &plan.spec.network).await?
+            && let Some(attached) = self.holder_of(name, &plan.record).await?
         {
             return Ok(Attempt::Ready(Box::new(attached)));
         }
@@ -180,7 +181,7 @@ impl Engine {
     }
 
     /// Connects to the sandbox that has a key's name. It waits for one that is starting, and clears away a dead one.
-    async fn holder_of(&self, name: &str, network: &Network) -> Result<Option<Attached>> {
+    async fn holder_of(&self, name: &str, asked: &Record) -> Result<Option<Attached>> {
         let (began, mut pause) = (Instant::now(), Duration::from_millis(10));
         while let Some(holder) = inventory::container(&self.daemon, name).await? {
             match holder.state {
@@ -191,7 +192,7 @@ impl Engine {
                         remove::unless_started(&self.daemon, &holder.id).await?;
                     }
                 }
-                _ => match self.join(&holder, network).await {
+                _ => match self.join(&holder, asked).await {
                     Err(error) if error.kind() == ErrorKind::SandboxGone => {}
                     joined => return joined.map(Some),
                 },
@@ -202,12 +203,12 @@ impl Engine {
         Ok(None)
     }
 
-    async fn join(&self, holder: &Container, network: &Network) -> Result<Attached> {
-        if holder.record.as_ref().is_some_and(|record| record.network == Network::Open) && *network != Network::Open {
+    async fn join(&self, holder: &Container, asked: &Record) -> Result<Attached> {
+        if let Some(power) = holder.record.as_ref().and_then(|record| record.power_beyond(asked)) {
             let message =
-                "the sandbox with this key has an open network and the spec does not; destroy it, or use another key";
+                format!("the sandbox with this key has {power} and the spec does not; destroy it, or use another key");
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
-        transport::open_existing(&self.daemon, holder, Some(network)).await
+        transport::open_existing(&self.daemon, holder, Some(&asked.network)).await
     }
 }

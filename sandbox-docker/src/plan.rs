@@ -49,6 +49,8 @@ impl<'a> Plan<'a> {
             network: spec.network.clone(),
             limits: limits(spec.limits, config, facts)?,
             host_folder: folder.is_some(),
+            read_only: spec.read_only,
+            docker_socket: spec.docker_socket,
             detached: spec.detached,
             created_ms: milliseconds(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),
             idle_limit_ms: milliseconds(spec.idle_limit),

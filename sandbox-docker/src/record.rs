@@ -23,6 +23,10 @@ pub(crate) struct Record {
     pub(crate) network: Network,
     pub(crate) limits: Limits,
     pub(crate) host_folder: bool,
+    #[serde(default)]
+    pub(crate) read_only: bool,
+    #[serde(default)]
+    pub(crate) docker_socket: bool,
     pub(crate) detached: bool,
     pub(crate) created_ms: u64,
     pub(crate) idle_limit_ms: u64,
@@ -43,6 +47,22 @@ impl Record {
         let record = serde_json::to_string(self).expect("a record has only text keys");
         let searchable = self.labels.iter().map(|(name, value)| (docker_label(name), value.clone()));
         searchable.chain([(RECORD_LABEL.to_owned(), record)]).collect()
+    }
+
+    /// Names a power of this sandbox that `asked` would not have, for which one cannot stand in for the other.
+    pub(crate) fn power_beyond(&self, asked: &Self) -> Option<&'static str> {
+        let powers = |it: &Self| {
+            [
+                (it.docker_socket, "the Docker socket"),
+                (it.network == Network::Open, "an open network"),
+                (it.host_folder, "a host folder"),
+                (!it.read_only, "a writable workspace"),
+            ]
+        };
+        powers(self)
+            .into_iter()
+            .zip(powers(asked))
+            .find_map(|((has, name), (wanted, _))| (has && !wanted).then_some(name))
     }
 
     pub(crate) fn idle_limit(&self) -> Duration {
@@ -106,6 +126,20 @@ pub(crate) mod tests {
     fn the_first_format_is_read_and_written() {
         assert_eq!(example().expires(), Some(UNIX_EPOCH + Duration::from_secs(1_700_086_400)));
         assert_eq!(Record::read(&example().to_labels()), Some(example()));
+    }
+
+    #[test]
+    fn a_sandbox_stands_in_only_for_one_with_no_less_power() {
+        let least = Record { read_only: true, ..example() };
+        for (more, power) in [
+            (Record { docker_socket: true, ..least.clone() }, "the Docker socket"),
+            (Record { network: Network::Open, ..least.clone() }, "an open network"),
+            (Record { host_folder: true, ..least.clone() }, "a host folder"),
+            (Record { read_only: false, ..least.clone() }, "a writable workspace"),
+        ] {
+            assert_eq!(more.power_beyond(&least), Some(power));
+            assert_eq!((more.power_beyond(&more), least.power_beyond(&more)), (None, None));
+        }
     }
 
     #[test]

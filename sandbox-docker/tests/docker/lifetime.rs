@@ -111,13 +111,17 @@ async fn creators_that_race_for_a_key_share_one_sandbox_and_the_next_has_another
 
 #[tokio::test]
 #[ignore = "needs Docker"]
-async fn a_key_never_hands_an_open_network_to_a_closed_spec() {
+async fn a_key_never_hands_over_more_than_the_spec_asks_for() {
     let runner = runner(DockerConfig::new()).await;
-    let closed = small_spec().await.detached(true).key(unique());
-    let open = runner.create(closed.clone().network(Network::Open)).await.unwrap();
-    let refused = runner.create(closed).await;
-    open.destroy().await.unwrap();
-    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Mismatch);
+    let plain = small_spec().await.detached(true);
+    for (made, asked) in [(plain.clone().network(Network::Open), plain.clone()), (plain.clone(), plain.read_only(true))]
+    {
+        let key = unique();
+        let holder = runner.create(made.key(&key)).await.unwrap();
+        let refused = runner.create(asked.key(&key)).await;
+        holder.destroy().await.unwrap();
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Mismatch);
+    }
 }
 
 #[tokio::test]
