@@ -11,12 +11,15 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::util::{finish_even_if_dropped, lock};
-use crate::{Command, Error, ErrorKind, Output, Result, Runner, Sandbox, SandboxSpec, Swappable};
+use crate::{Capability, Command, Error, ErrorKind, Output, Result, Runner, Sandbox, SandboxSpec, Swappable};
 
 /// How often the stock is checked, and a failed refill tried again.
 const TEND_INTERVAL: Duration = Duration::from_secs(5);
 /// A sandbox that takes longer to answer is taken for dead.
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
+/// While there is stock, a refill waits this long, so that it does not compete with the command of the caller
+/// who caused it.
+const REFILL_DELAY: Duration = Duration::from_millis(20);
 /// More at once would only take processors from the commands that are running.
 const MOST_REFILLS: usize = 4;
 
@@ -388,7 +391,8 @@ impl Shared {
         for (spec, shelf) in state.shelves.iter_mut().filter(|(_, shelf)| shelf.failure.is_none()) {
             while room > 0 && shelf.ready.len() + shelf.filling < self.config.ready {
                 (room, shelf.filling, state.live) = (room - 1, shelf.filling + 1, state.live + 1);
-                tokio::spawn(fill(Arc::downgrade(self), self.runner.clone(), spec.clone()));
+                let delay = if shelf.ready.is_empty() { Duration::ZERO } else { REFILL_DELAY };
+                tokio::spawn(fill(Arc::downgrade(self), self.runner.clone(), spec.clone(), delay));
             }
         }
     }
@@ -405,9 +409,20 @@ impl Shared {
     }
 }
 
-async fn fill(pool: Weak<Shared>, runner: Runner, spec: SandboxSpec) {
+async fn fill(pool: Weak<Shared>, runner: Runner, spec: SandboxSpec, delay: Duration) {
+    if !delay.is_zero() {
+        sleep(delay).await;
+    }
     let backend = runner.backend();
     let outcome = runner.create(spec.clone()).await;
+    if let Ok(sandbox) = &outcome
+        && sandbox.info().image.is_some()
+        && sandbox.capabilities().contains(Capability::Guest)
+    {
+        // A container's first program reads the shell and the C library through a cold file system, which
+        // costs several times a command. An image without a shell is stocked all the same.
+        sandbox.exec(Command::new(["sh", "-c", ":"]).timeout(PROBE_LIMIT)).await.ok();
+    }
     let Some(pool) = pool.upgrade() else { return };
     pool.update(|state| {
         let Some(shelf) = state.shelves.get_mut(&spec) else { return };
