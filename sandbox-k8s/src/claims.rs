@@ -55,7 +55,12 @@ pub(crate) async fn ensure(cluster: &Cluster, config: &K8sConfig, name: Option<S
         return Err(Error::new(ErrorKind::Conflict, message));
     }
     let modes = claim.spec.and_then(|spec| spec.access_modes).unwrap_or_default();
-    Ok(Some(Claim { name, single_node: !modes.iter().any(|mode| mode.ends_with("Many")) }))
+    Ok(Some(Claim { name, single_node: needs_one_node(&modes) }))
+}
+
+/// A claim that can be written is attached for writing, so `ReadOnlyMany` beside `ReadWriteOnce` does not spread it.
+fn needs_one_node(modes: &[String]) -> bool {
+    !modes.iter().any(|mode| mode == "ReadWriteMany") && modes.iter().any(|mode| mode.starts_with("ReadWriteOnce"))
 }
 
 fn manifest(config: &K8sConfig, name: &str) -> PersistentVolumeClaim {
@@ -101,6 +106,13 @@ pub(crate) async fn remove(cluster: &Cluster, name: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_claim_that_one_node_writes_keeps_its_users_together() {
+        let together = |modes: &str| needs_one_node(&modes.split(' ').map(String::from).collect::<Vec<_>>());
+        assert!(together("ReadWriteOnce") && together("ReadWriteOnce ReadOnlyMany"));
+        assert!(!together("ReadWriteOnce ReadWriteMany") && !together("ReadOnlyMany"));
+    }
 
     #[test]
     fn names_that_differ_get_claims_that_differ() {
