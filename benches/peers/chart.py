@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 from compare import OURS, Results, figure
 
 ROWS = ["Warm command, median, ms", "1 KiB file round trip, ms", "Create to first result, ms"]
-LABEL, PANEL, LINE = 120, 270, 22
+LABEL, PANEL, LINE = 140, 270, 22
 # The axis is logarithmic, from 0.01 ms to 10 s.
 LOWEST, DECADES, DECADE = 0.01, 6, 36
 
