@@ -11,6 +11,7 @@ mod select;
 mod serve;
 mod signals;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -20,6 +21,9 @@ use sandbox_runner::{Error, ErrorKind, Result};
 #[derive(Debug, Parser)]
 #[command(name = "sandbox", version, after_help = AFTER_HELP)]
 struct Cli {
+    // They are accepted here too, and reach the subcommand's own copy.
+    #[command(flatten)]
+    _global: select::Global,
     #[command(subcommand)]
     action: Action,
 }
@@ -28,7 +32,7 @@ const AFTER_HELP: &str = "\
 Examples:
   sandbox run -- python3 -c 'print(6 * 7)'
   sandbox run --workspace . --allow packages.example.com -- make test
-  sandbox shell --backend docker --profile node
+  sandbox profile build node && sandbox shell --backend docker --profile node
 
 Settings come from flags, then SANDBOX_* variables, then sandbox.toml.";
 
@@ -86,7 +90,7 @@ fn main() -> ExitCode {
     // These are read from the raw arguments, since they also decide how arguments that do not parse are reported.
     let arguments: Vec<_> = std::env::args_os().skip(1).take_while(|argument| argument != "--").collect();
     let json = arguments.iter().any(|argument| argument == "--json");
-    let runs_a_command = arguments.first().is_some_and(|action| action == "run" || action == "shell");
+    let runs_a_command = subcommand(&arguments).is_some_and(|action| action == "run" || action == "shell");
 
     let action = match Cli::try_parse() {
         Ok(cli) => cli.action,
@@ -111,6 +115,15 @@ fn main() -> ExitCode {
             _ => run::OWN_FAILURE,
         })
     })
+}
+
+/// The first argument after the flags that every subcommand takes.
+fn subcommand(arguments: &[OsString]) -> Option<&OsString> {
+    match arguments {
+        [flag, _, rest @ ..] if flag == "--backend" || flag == "--config" => subcommand(rest),
+        [flag, rest @ ..] if flag.as_encoded_bytes().starts_with(b"-") => subcommand(rest),
+        _ => arguments.first(),
+    }
 }
 
 fn block_on(action: Action, one_thread: bool) -> Result<ExitCode> {

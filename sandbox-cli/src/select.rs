@@ -73,8 +73,8 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn settings(&self) -> Result<Settings> {
-        if self.network.as_deref() == Some("open") && !self.allow.is_empty() {
-            return Err(Error::invalid("`--network open` would ignore `--allow`; keep one of them"));
+        if let (Some(network), [_, ..]) = (&self.network, &*self.allow) {
+            return Err(Error::invalid(format!("`--network {network}` contradicts `--allow`; keep one of them")));
         }
         let switch = |on: bool| on.then(|| "true".to_owned());
         let flags = [

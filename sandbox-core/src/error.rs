@@ -246,8 +246,14 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
         if f.alternate() {
+            let mut last = String::new();
             for cause in std::iter::successors(std::error::Error::source(self), |cause| cause.source()) {
-                write!(f, ": {cause}")?;
+                // Some errors end their own text with their source's.
+                let cause = cause.to_string();
+                if !last.ends_with(&cause) {
+                    write!(f, ": {cause}")?;
+                }
+                last = cause;
             }
         }
         Ok(())
@@ -276,5 +282,11 @@ mod tests {
         assert_eq!(format!("{error:?}"), r#"Error { kind: InvalidInput, message: "no" }"#);
         let full = format!("{:?}", error.after_start().with_source("why"));
         assert!(full.ends_with(r#"may_have_started: true, source: "why" }"#), "{full}");
+    }
+
+    #[test]
+    fn the_long_form_says_each_cause_once() {
+        let inner = Error::invalid("cannot read: gone").with_source("gone");
+        assert_eq!(format!("{:#}", Error::invalid("no").with_source(inner)), "no: cannot read: gone");
     }
 }

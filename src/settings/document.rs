@@ -147,8 +147,8 @@ fn contradiction<'a>(get: impl Fn(&str) -> Option<&'a str>) -> Option<&'static s
     if get("profile").is_some() && get("image").is_some() {
         return Some("both a profile and an image are set; keep one");
     }
-    (get("network") == Some("open") && get("allow").is_some())
-        .then_some("an open network would ignore the allow-list; keep one of `network` and `allow`")
+    (get("network").is_some() && get("allow").is_some())
+        .then_some("an allow-list is neither a closed nor an open network; keep one of `network` and `allow`")
 }
 
 /// The settings among `variables`, as the variable's name, its key and its value. Empty ones count as unset.

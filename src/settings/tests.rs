@@ -41,9 +41,11 @@ fn a_stronger_source_withdraws_the_rival_setting() {
 
 #[test]
 fn one_source_cannot_contradict_itself() {
-    assert!(layered("network = 'open'\nallow = ['a.test']", &[]).is_err());
+    for network in ["open", "none"] {
+        assert!(layered(&format!("network = '{network}'\nallow = ['a.test']"), &[]).is_err());
+        assert!(layered("", &[("NETWORK", network), ("ALLOW", "a.test")]).is_err());
+    }
     assert!(layered(&format!("profile = 'node'\nimage = '{DIGEST}'"), &[]).is_err());
-    assert!(layered("", &[("NETWORK", "open"), ("ALLOW", "a.test")]).is_err());
 }
 
 #[test]

@@ -75,6 +75,7 @@ fn bad_flags_are_our_own_failure_in_either_form() {
         ("--timeout 30", "not a duration"),
         ("--allow https://a.test", "not a host rule"),
         ("--network open --allow a.test", "keep one"),
+        ("--network none --allow a.test", "keep one"),
         ("--backend moon", "moon"),
         ("--no-such-flag", "--no-such-flag"),
     ] {
@@ -84,6 +85,21 @@ fn bad_flags_are_our_own_failure_in_either_form() {
     }
     user.run("run").fails(125, "ARGV");
     user.run("ps --no-such-flag").fails(2, "--no-such-flag");
+}
+
+#[test]
+fn the_shared_flags_also_go_before_the_subcommand() {
+    let user = User::new();
+    user.run("--backend host run --no-such-flag -- true").fails(125, "--no-such-flag");
+    user.run("--config run --backend=host ps --no-such-flag").fails(2, "--no-such-flag");
+    user.run("--config missing.toml run -- true").fails(125, "missing.toml");
+    user.run("--config missing.toml profile list").fails(1, "missing.toml");
+}
+
+#[test]
+#[ignore = "needs a host sandbox"]
+fn a_profile_on_the_host_is_refused_for_its_image_and_not_for_being_unbuilt() {
+    User::new().run("run --profile node -- true").fails(125, "capability `images`");
 }
 
 #[test]

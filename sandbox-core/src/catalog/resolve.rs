@@ -1,11 +1,11 @@
 //! From a profile's id to exactly its image, or to an error.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use serde::Serialize;
 
 use super::{Base, Catalog, Profile, Source};
-use crate::{Capability, Error, ErrorKind, Limits, PinnedImage, Result, SandboxSpec, util::sha256_hex};
+use crate::{Capability, Error, ErrorKind, Limits, PinnedImage, Result, SandboxSpec, Swappable, util::sha256_hex};
 
 /// Whether a profile can run on the catalogue's backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -63,6 +63,8 @@ impl Catalog {
             );
             return Err(Error::new(ErrorKind::Forbidden, message));
         }
+        // Building the profile would not help there, so this comes before "not built".
+        self.image_backend()?;
         let (image, _) = self.locate_profile(&profile).await?;
         let mut spec = SandboxSpec::new().image(image).profile(id.as_str()).docker_socket(profile.docker_socket);
         if let (false, Source::Base { base, .. }) = (profile.builtin, &profile.source) {
@@ -120,16 +122,23 @@ impl Catalog {
         self.locate(&format!("the image of the profile `{}`", profile.id), pins).await
     }
 
+    /// The catalogue's backend, if it has one, which must be able to run images.
+    fn image_backend(&self) -> Result<Option<Arc<dyn Swappable>>> {
+        match self.runner.as_ref().map(|runner| runner.backend()) {
+            Some(backend) if !backend.capabilities().contains(Capability::Images) => {
+                Err(Capability::Images.refused_by(backend.name()))
+            }
+            backend => Ok(backend),
+        }
+    }
+
     /// The first of an image's names, local or in a registry, by which the backend can run it.
     async fn locate(
         &self,
         what: &str,
         pins: impl Iterator<Item = &PinnedImage>,
     ) -> Result<(PinnedImage, ProfileState)> {
-        let backend = self.runner.as_ref().map(|runner| runner.backend());
-        if let Some(backend) = backend.as_ref().filter(|backend| !backend.capabilities().contains(Capability::Images)) {
-            return Err(Capability::Images.refused_by(backend.name()));
-        }
+        let backend = self.image_backend()?;
         let mut remedy =
             "it was built on one Docker daemon; build it there again, or push it for other backends".into();
         for pin in pins {
