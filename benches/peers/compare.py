@@ -48,6 +48,8 @@ class Contender:
         def median(step: str) -> float | None:
             return statistics.median(self.samples[step]) * 1000 if self.samples[step] else None
 
+        # A program that is started for each command has no caller of its own to measure.
+        is_library = bool(self.samples["teardown"])
         return {
             "Create to first result, ms": median("create"),
             "Warm command, median, ms": median("warm"),
@@ -59,8 +61,8 @@ class Contender:
             "1 KiB file round trip, ms": median("file"),
             "50 MB of output, ms": median("bulk"),
             "Teardown, ms": median("teardown"),
-            "Caller's memory, MiB": self.memory,
-            "Caller's memory with 50 MB held, MiB": self.peak_memory(),
+            "Caller's memory, MiB": self.memory if is_library else None,
+            "Caller's memory with 50 MB held, MiB": self.peak_memory() if is_library else None,
         }
 
 

@@ -22,6 +22,11 @@ LINE = "x" * 99
 CONTENT = "x" * 1024
 
 
+def mount(folder: str) -> str:
+    """Puts a peer's files on the daemon's disk, as ours are, and not on the slower root file system."""
+    return f"{folder}:/sandbox"
+
+
 class Peer:
     """The steps, for a peer that has nothing better for them than a command."""
 
@@ -71,11 +76,11 @@ class DockerPy(Peer):
     def __init__(self, image: str) -> None:
         import docker
 
-        self.client, self.image = docker.from_env(), image
+        self.client, self.image, self.folder = docker.from_env(), image, tempfile.TemporaryDirectory()
 
     def start(self) -> None:
         self.container = self.client.containers.run(
-            self.image, ["sleep", "3600"], detach=True, network_mode="none"
+            self.image, ["sleep", "3600"], detach=True, network_mode="none", volumes=[mount(self.folder.name)]
         )
 
     def run(self, script: str) -> bytes:
@@ -89,8 +94,8 @@ class DockerPy(Peer):
             entry = tarfile.TarInfo("file")
             entry.size = len(CONTENT)
             tar.addfile(entry, io.BytesIO(CONTENT.encode()))
-        self.container.put_archive("/tmp", archive.getvalue())
-        assert CONTENT.encode() in b"".join(self.container.get_archive("/tmp/file")[0])
+        self.container.put_archive("/sandbox", archive.getvalue())
+        assert CONTENT.encode() in b"".join(self.container.get_archive("/sandbox/file")[0])
 
     def teardown(self) -> None:
         self.container.remove(force=True)
@@ -107,7 +112,7 @@ class LlmSandbox(Peer):
             image=self.image,
             keep_template=True,
             skip_environment_setup=True,
-            runtime_configs={"network_mode": "none", "command": ["sh"]},
+            runtime_configs={"network_mode": "none", "command": ["sh"], "volumes": [mount(self.folder.name)]},
         )
         self.session.open()
 
@@ -133,10 +138,15 @@ class SweRex(Peer):
         from swerex.runtime import abstract
 
         self.deploy, self.types, self.image = DockerDeployment, abstract, image
-        self.wait = asyncio.new_event_loop().run_until_complete
+        self.wait, self.folder = asyncio.new_event_loop().run_until_complete, tempfile.TemporaryDirectory()
 
     def start(self) -> None:
-        self.deployment = self.deploy(image=self.image, pull="never", python_standalone_dir=None)
+        self.deployment = self.deploy(
+            image=self.image,
+            pull="never",
+            python_standalone_dir=None,
+            docker_args=["--volume", mount(self.folder.name)],
+        )
         self.wait(self.deployment.start())
         self.runtime, self.has_session = self.deployment.runtime, False
 
@@ -154,9 +164,9 @@ class SweRex(Peer):
         )
 
     def file(self) -> None:
-        self.wait(self.runtime.write_file(self.types.WriteFileRequest(path="/tmp/file", content=CONTENT)))
+        self.wait(self.runtime.write_file(self.types.WriteFileRequest(path="/sandbox/file", content=CONTENT)))
         assert (
-            self.wait(self.runtime.read_file(self.types.ReadFileRequest(path="/tmp/file"))).content == CONTENT
+            self.wait(self.runtime.read_file(self.types.ReadFileRequest(path="/sandbox/file"))).content == CONTENT
         )
 
     def teardown(self) -> None:

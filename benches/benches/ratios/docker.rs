@@ -68,12 +68,16 @@ async fn idle_guest(sandbox: &Sandbox) -> Outcome {
 async fn creation(on: &OnDocker) -> Outcome {
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..15 {
-        let mut made = None;
-        ours.push(time(async { exec(made.insert(on.sandbox().await?), &TRUE).await }).await?);
-        made.ok_or("no sandbox")?.destroy().await?;
+        // The removal counts, as it does for `docker run --rm`.
+        let whole = async {
+            let sandbox = on.sandbox().await?;
+            exec(&sandbox, &TRUE).await?;
+            Ok(sandbox.destroy().await?)
+        };
+        ours.push(time(whole).await?);
         theirs.push(time(async { baseline::docker_run(&[&on.image, "sh", "-c", "true"]) }).await?);
     }
-    let what = "Docker, create to first result: ours ÷ hardened `docker run --rm`";
+    let what = "Docker, create, first result and removal: ours ÷ hardened `docker run --rm`";
     report_ratio(what, median(ours), median(theirs), Aim::AtMost(1.1));
     Ok(())
 }

@@ -38,7 +38,11 @@ pub(crate) async fn restarts(bench: &Bench, daemon: &mut Daemon) -> Result {
         // In a crash the command's death can be reported just before its sandbox's.
         let ended = async {
             let output = process.wait().await?;
-            if output.success() { Ok(output) } else { owned.exec(Command::new(["sleep", "600"])).await }
+            if output.success() {
+                return Ok(output);
+            }
+            println!("  the command was reported as {}, so the next is tried", output.termination);
+            owned.exec(Command::new(["sleep", "600"])).await
         };
         fails_as("the command", &[ErrorKind::Lost, ErrorKind::SandboxGone], ended).await?;
         fails_as("a create meanwhile", &[ErrorKind::Unavailable], bench.runner.create(bench.spec.clone())).await?;
