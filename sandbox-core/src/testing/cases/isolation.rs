@@ -8,6 +8,7 @@ use crate::{
 cases![
     callers_environment_stays_outside,
     callers_files_stay_outside,
+    callers_files_keep_their_mode_and_time,
     root_rejects_writes,
     tmp_runs_no_programs,
     outside_processes_are_hidden,
@@ -33,6 +34,18 @@ async fn callers_files_stay_outside(fixture: Fixture) {
         sandbox.write(path, "changed").await.ok();
         assert_eq!(std::fs::read(&secret).unwrap(), b"hidden");
         sandbox.remove(&secret).await.ok();
+    }
+}
+
+async fn callers_files_keep_their_mode_and_time(fixture: Fixture) {
+    let Some(sandbox) = fixture.sandbox_with(&[Capability::ProtectedMetadata]).await else { return };
+    let outside = tempfile::NamedTempFile::new().unwrap();
+    let state = || outside.path().metadata().map(|file| (file.permissions(), file.modified().unwrap())).unwrap();
+    let before = state();
+    for change in ["chmod 755", "touch -c -t 200001010000"] {
+        stdout(&sandbox, &format!("touch own && {change} own")).await;
+        run(&sandbox, &format!("{change} {}", outside.path().display())).await;
+        assert_eq!(state(), before, "{change}");
     }
 }
 
