@@ -71,6 +71,21 @@ need_conda() {
   once "$name" "$*" micromamba create --quiet --yes --prefix "$cache/$name" --channel conda-forge "$@"
 }
 
+# What the Debian test image has beyond the minimum.
+# shellcheck disable=SC2034
+debian_packages=bash,ca-certificates,curl,gcc,git,libc6-dev,procps,python3,python3-pip,python3-venv
+
+# bootstrap_debian SUITE TARGET [OPTION…]: makes a minimal Debian, through this machine's mirror or proxy.
+bootstrap_debian() {
+  local mirror=() settings=() file
+  if grep -qs '^ID=debian' /etc/os-release; then
+    # shellcheck disable=SC2016
+    mapfile -t mirror < <(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+  fi
+  while read -r file; do settings+=("--aptopt=$file"); done < <(grep -ls Acquire:: /etc/apt/apt.conf.d/*prox* || true)
+  as_root mmdebstrap --quiet --variant=minbase "${settings[@]}" "${@:3}" "$1" "$2" "${mirror[@]}"
+}
+
 # source_each FOLDER: runs the steps in scripts/FOLDER in this shell, in the order of their names.
 source_each() {
   local step

@@ -3,19 +3,9 @@
 need_apt bubblewrap busybox-static mmdebstrap openssl python3-venv socat
 docker info >/dev/null 2>&1 || die "start a Docker daemon that this user may use"
 
-debian_packages=bash,ca-certificates,curl,gcc,git,libc6-dev,procps,python3,python3-pip,python3-venv
-
 make_debian_root() {
   mkdir -p "$cache/image-debian"
-  # The machine's own apt sources and settings, so that its mirror or proxy is used.
-  local sources=() settings=() file
-  for file in /etc/apt/sources.list /etc/apt/sources.list.d/debian.sources; do
-    [ ! -s "$file" ] || sources+=("$file")
-  done
-  grep -qs '^ID=debian' /etc/os-release || sources=()
-  while read -r file; do settings+=("--aptopt=$file"); done < <(grep -ls Acquire:: /etc/apt/apt.conf.d/*prox* || true)
-  as_root mmdebstrap --quiet --variant=minbase --include="$debian_packages" "${settings[@]}" \
-    bookworm "$cache/image-debian/root.tar" "${sources[@]}"
+  bootstrap_debian bookworm "$cache/image-debian/root.tar" --include="$debian_packages"
 }
 
 make_busybox_root() {
