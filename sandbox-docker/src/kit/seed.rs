@@ -22,8 +22,9 @@ pub(crate) async fn create(daemon: &Daemon, name: &str, user: User, mounts: &[Mo
     let tag = format!("{PREFIX}seed:{}-{}", user.uid, user.gid);
     match create_helper(daemon, name, &tag, mounts).await {
         Err(error) if error.kind() == ErrorKind::ImageMissing => {
-            load(daemon, image(&tag, user, &daemon.facts.arch)).await?;
-            create_helper(daemon, name, &tag, mounts).await
+            // Of two loads at once, the containerd image store refuses one, and the image is there all the same.
+            let loaded = load(daemon, image(&tag, user, &daemon.facts.arch)).await;
+            create_helper(daemon, name, &tag, mounts).await.map_err(|error| loaded.err().unwrap_or(error))
         }
         created => created,
     }

@@ -99,6 +99,33 @@ async fn a_passing_error_does_not_give_up_on_the_guest() {
 
 #[tokio::test]
 #[ignore = "needs Docker"]
+async fn losing_the_race_to_load_the_seed_is_no_error() {
+    let spec = small_spec().await;
+    let winner = runner(DockerConfig::new()).await.create(spec.clone()).await.unwrap();
+    for misses in [1, 2] {
+        let asked = std::sync::atomic::AtomicUsize::new(0);
+        let relay = Relay::new(move |line| {
+            let helper = line.contains("create?name=sandbox-runner-helper");
+            if helper && asked.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < misses {
+                Action::Refuse(404, "No such image: sandbox-runner-seed:10001-10001")
+            } else if line.contains("/images/load") {
+                Action::Refuse(500, "image sandbox-runner-seed:10001-10001: already exists")
+            } else {
+                Action::Pass
+            }
+        });
+        let created = runner(relay.config()).await.create(spec.clone()).await;
+        assert!(relay.requests().iter().any(|line| line.contains("/images/load")));
+        match misses {
+            1 => created.unwrap().destroy().await.unwrap(),
+            _ => assert!(created.unwrap_err().to_string().contains("cannot load the image")),
+        }
+    }
+    winner.destroy().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Docker"]
 async fn a_failed_self_test_gives_the_exec_transport_unless_that_would_weaken_the_sandbox() {
     let relay =
         Relay::new(
