@@ -71,6 +71,9 @@ fn refused(action: &str, message: &str) -> Error {
         (ErrorKind::Forbidden, "; log in to the registry with `docker login`")
     } else if says(&["no space left on device"]) {
         (ErrorKind::NoSpace, "; free some of the daemon's disk")
+    } else if says(&["failed to read downloaded context"]) {
+        // See moby/moby#47717.
+        (ErrorKind::Unsupported, "; with the containerd image store, a text for BuildKit needs Docker 27.5 or later")
     } else if says(&["manifest unknown", "repository does not exist"]) {
         (ErrorKind::ImageMissing, "; check the image's name and tag")
     } else if says(&["denied: requested access"]) || message.starts_with("denied: ") {
@@ -135,6 +138,14 @@ mod tests {
         let step = "The command '/bin/sh -c echo unauthorized; false' returned a non-zero code: 1";
         assert_eq!(refused("build", step).kind(), ErrorKind::BuildFailed);
         assert_eq!(refused("pull", "unauthorized: authentication required").kind(), ErrorKind::Forbidden);
+    }
+
+    #[test]
+    fn a_daemon_that_loses_the_context_is_not_taken_for_a_registry_that_is_down() {
+        let message = "failed to read downloaded context: failed to load cache key: Get \"http://build-context-a\": \
+                       dial tcp: lookup build-context-a: no such host";
+        let error = refused("build the image", message);
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("27.5"), "{error}");
     }
 
     #[test]
