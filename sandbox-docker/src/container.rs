@@ -27,6 +27,10 @@ pub(crate) const HOSTNAME: &str = "sandbox";
 const SET_UP_KIT: &str = "/.sandbox-runner";
 /// What dpkg needs to own files and apt to drop to its download user, and what it takes to stop that user's processes.
 const SET_UP_CAPABILITIES: [&str; 6] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "SETGID", "SETUID", "KILL"];
+/// Under `userns-remap` the daemon mounts the cgroup writable and runc gives it to the container's user, so a command
+/// could freeze the first process. A list displaces the daemon's own, which is the rest of this one.
+const READ_ONLY_WHEN_REMAPPED: [&str; 6] =
+    ["/sys/fs/cgroup", "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
 /// An inode takes about 1 KiB of memory that a tmpfs does not count against its size.
 const BYTES_PER_INODE: u64 = 8 << 10;
@@ -72,6 +76,7 @@ pub(crate) fn body(plan: &Plan<'_>, facts: &Facts, image: &str, kit: &Kit, seed:
         ipc_mode: Some("private".into()),
         // The out-of-memory counter is read at the root of the container's own cgroup.
         cgroupns_mode: facts.cgroup_v2.then_some(HostConfigCgroupnsModeEnum::PRIVATE),
+        readonly_paths: strings(&READ_ONLY_WHEN_REMAPPED).filter(|_| facts.remapped),
         network_mode: Some(if open { "bridge" } else { "none" }.into()),
         runtime: plan.runtime.clone(),
         memory: limits.memory.map(bytes),
@@ -206,6 +211,14 @@ mod tests {
             assert_eq!(request["User"], "10001:10001");
             assert!(host["Tmpfs"]["/tmp"].as_str().unwrap().contains("noexec"));
         }
+    }
+
+    #[test]
+    fn the_cgroup_is_read_only_where_the_daemon_would_leave_it_writable() {
+        let paths = |facts| request(SandboxSpec::new(), false, &facts)["HostConfig"]["ReadonlyPaths"].clone();
+        assert_eq!(paths(recorded::docker_20()), Value::Null);
+        let remapped = paths(recorded::remapped());
+        assert!(["/sys/fs/cgroup", "/proc/sys"].iter().all(|path| remapped.as_array().unwrap().contains(&json!(path))));
     }
 
     #[test]

@@ -41,7 +41,9 @@ async fn every_probe_that_succeeds_in_a_plain_container_fails_in_a_sandbox() {
         let spec = small_spec().await.pids(100).memory(Size::mib(256)).cpus(Cpus::millis(500));
         let sandbox = runner(DockerConfig::new().transport(transport)).await.create(spec).await.unwrap();
         assert_eq!(stdout(&sandbox, &script).await, "", "{transport:?}");
-        let find_writable = "for path in $(awk '$4 ~ /^rw/ { print $2 }' /proc/mounts); do [ ! -d $path -o ! -w $path ] || echo $path; done";
+        let find_writable = "for path in $(awk '{ print $2 }' /proc/mounts); do
+            if mkdir $path/probe || touch $path/probe; then echo $path; fi 2>/dev/null
+        done";
         let writable = stdout(&sandbox, find_writable).await;
         let expected = ["/cache", "/dev/mqueue", "/dev/shm", "/scratch", "/tmp", "/workspace"];
         assert_eq!(writable.lines().collect::<BTreeSet<_>>(), expected.into(), "{transport:?}");
