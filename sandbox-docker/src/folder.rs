@@ -92,7 +92,7 @@ impl Folder {
             tokio::time::sleep(pause).await;
             pause *= 3;
         }
-        if writable && !may_write(inside).await? {
+        if writable && !may_write(inside, self.user).await? {
             return Err(self.closed(Error::new(ErrorKind::PermissionDenied, "it is not writable")));
         }
         Ok(())
@@ -137,8 +137,12 @@ impl Folder {
 }
 
 /// An image without a shell cannot be asked, and learns it at its first write.
-async fn may_write(inside: &dyn Instance) -> Result<bool> {
+async fn may_write(inside: &dyn Instance, user: User) -> Result<bool> {
     use futures::TryStreamExt;
+    // BusyBox takes it that uid 0 may write anything, but ours has no capabilities.
+    if user.uid == 0 && inside.stat(WORKSPACE).await?.mode & 0o200 == 0 {
+        return Ok(false);
+    }
     let mut process = match inside.spawn(SpawnRequest::new(Program::Shell(format!("[ -w {WORKSPACE} ]")))).await {
         Err(error) if error.kind() == ErrorKind::ProgramNotFound => return Ok(true),
         process => process?,

@@ -36,7 +36,9 @@ async fn files_stay_the_owners_and_git_is_read_only_unless_commits_are_allowed()
     assert_eq!(owner(&folder.path().join("file")), owner(folder.path()));
 
     let sandbox = runner.create(spec).await.unwrap();
-    assert_eq!(stdout(&sandbox, "whoami && touch file && git status --short").await, "sandbox\n?? file");
+    let rootless = docker(&["info", "--format={{.SecurityOptions}}"]).await.contains("rootless");
+    assert_eq!(stdout(&sandbox, "whoami").await, if rootless { "root" } else { "sandbox" });
+    assert_eq!(stdout(&sandbox, "touch file && git status --short").await, "?? file");
     for change in [commit, "touch .git/hooks/pre-commit", "mv .git elsewhere", "ln .git/config alias", "chmod 777 .git"]
     {
         assert!(!succeeds(&sandbox, change).await, "{change}");
@@ -92,8 +94,11 @@ async fn a_folder_of_roots_needs_the_installations_consent() {
 
     let error = runner(DockerConfig::new()).await.create(spec.clone()).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Forbidden && error.to_string().contains("`allow_root_folders`"), "{error}");
-    let sandbox = runner(DockerConfig::new().allow_root_folders(true)).await.create(spec).await.unwrap();
+    let runner = runner(DockerConfig::new().allow_root_folders(true)).await;
+    let sandbox = runner.create(spec.clone()).await.unwrap();
     assert_eq!(stdout(&sandbox, "echo $(id -u) $(grep CapEff /proc/self/status)").await, "0 CapEff: 0000000000000000");
     assert!(!succeeds(&sandbox, "touch /bin/new || touch /etc/new || cat /proc/1/environ").await);
+    stdout(&sandbox, "chmod 555 .").await;
+    assert_eq!(runner.create(spec).await.unwrap_err().kind(), ErrorKind::PermissionDenied);
     sandbox.destroy().await.unwrap();
 }
