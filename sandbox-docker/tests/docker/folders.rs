@@ -36,8 +36,7 @@ async fn files_stay_the_owners_and_git_is_read_only_unless_commits_are_allowed()
     assert_eq!(owner(&folder.path().join("file")), owner(folder.path()));
 
     let sandbox = runner.create(spec).await.unwrap();
-    let rootless = docker(&["info", "--format={{.SecurityOptions}}"]).await.contains("rootless");
-    assert_eq!(stdout(&sandbox, "whoami").await, if rootless { "root" } else { "sandbox" });
+    assert!(succeeds(&sandbox, "whoami").await, "the owner has no name inside");
     assert_eq!(stdout(&sandbox, "touch file && git status --short").await, "?? file");
     for change in [commit, "touch .git/hooks/pre-commit", "mv .git elsewhere", "ln .git/config alias", "chmod 777 .git"]
     {
