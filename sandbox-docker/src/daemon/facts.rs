@@ -85,6 +85,10 @@ impl Facts {
         let podman = mentions(&version["Components"], "Podman");
         // A rootless daemon with no cgroup of its own reports what the kernel has, and then applies none of it.
         let limits = |field: &str| text("CgroupDriver") != "none" && flag(field);
+        let cgroup_v2 = text("CgroupVersion") == "2";
+        // Podman looks for swap accounting only in cgroup v1. Since Linux 6.1 it cannot be switched off.
+        let kernel = text("KernelVersion").split(['.', '-']).map(|part| part.parse::<u32>().unwrap_or(0));
+        let swap_goes_with_memory = podman && cgroup_v2 && kernel.ge([6, 1]);
         Ok(Self {
             api: ApiVersion::negotiate(version)?,
             version: version["Version"].as_str().unwrap_or("unknown").to_owned(),
@@ -99,10 +103,10 @@ impl Facts {
             desktop: text("OperatingSystem").contains("Docker Desktop"),
             wsl: text("KernelVersion").contains("microsoft"),
             containerd_store: mentions(&info["DriverStatus"], "io.containerd.snapshotter"),
-            cgroup_v2: text("CgroupVersion") == "2",
+            cgroup_v2,
             seccomp: mentions(security, "name=seccomp") && !mentions(security, "profile=unconfined"),
             limits_memory: limits("MemoryLimit"),
-            limits_swap: limits("SwapLimit"),
+            limits_swap: limits(if swap_goes_with_memory { "MemoryLimit" } else { "SwapLimit" }),
             limits_cpus: limits("CpuCfsQuota"),
             limits_pids: limits("PidsLimit"),
             runtimes: info["Runtimes"].as_object().map(|all| all.keys().cloned().collect()).unwrap_or_default(),

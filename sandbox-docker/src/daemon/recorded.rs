@@ -76,3 +76,14 @@ fn each_kind_of_daemon_is_recognised() {
     assert!(!desktop().seccomp && !rootless_without_cgroups().limits_pids);
     assert!(daemon(json!({}), json!({"OSType": "windows"})).unwrap_err().to_string().contains("Linux"));
 }
+
+#[test]
+fn podman_limits_swap_on_cgroup_v2_where_the_kernel_leaves_no_doubt() {
+    let limits_swap = |engine: &str, cgroup: &str, kernel: &str| {
+        let info = json!({"SwapLimit": false, "CgroupVersion": cgroup, "KernelVersion": kernel});
+        daemon(json!({"Components": [{"Name": engine}]}), info).unwrap().limits_swap
+    };
+    assert!(limits_swap("Podman Engine", "2", "6.12.117+deb13-amd64") && limits_swap("Podman Engine", "2", "7.0.1"));
+    assert!(!limits_swap("Podman Engine", "2", "5.14.0-503.el9") && !limits_swap("Podman Engine", "2", "6.0.9"));
+    assert!(!limits_swap("Podman Engine", "1", "6.12.0") && !limits_swap("Engine", "2", "6.12.0"));
+}
