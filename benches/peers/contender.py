@@ -165,9 +165,8 @@ class SweRex(Peer):
 
     def file(self) -> None:
         self.wait(self.runtime.write_file(self.types.WriteFileRequest(path="/sandbox/file", content=CONTENT)))
-        assert (
-            self.wait(self.runtime.read_file(self.types.ReadFileRequest(path="/sandbox/file"))).content == CONTENT
-        )
+        reply = self.wait(self.runtime.read_file(self.types.ReadFileRequest(path="/sandbox/file")))
+        assert reply.content == CONTENT
 
     def teardown(self) -> None:
         self.wait(self.deployment.stop())
