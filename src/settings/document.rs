@@ -136,18 +136,18 @@ pub(super) fn parse(text: &str) -> Result<(Table, Document), Problem> {
         }
     };
     let (table, document): (Table, Document) = (text.parse().map_err(locate)?, toml::from_str(text).map_err(locate)?);
-    match contradiction(|key| table.get(key).map(|value| value.as_str().unwrap_or_default())) {
+    match contradiction(|key| table.contains_key(key)) {
         Some(message) => Err(Problem::new(message)),
         None => Ok((table, document)),
     }
 }
 
 /// What one source must not say at once.
-fn contradiction<'a>(get: impl Fn(&str) -> Option<&'a str>) -> Option<&'static str> {
-    if get("profile").is_some() && get("image").is_some() {
+fn contradiction(has: impl Fn(&str) -> bool) -> Option<&'static str> {
+    if has("profile") && has("image") {
         return Some("both a profile and an image are set; keep one");
     }
-    (get("network").is_some() && get("allow").is_some())
+    (has("network") && has("allow"))
         .then_some("an allow-list is neither a closed nor an open network; keep one of `network` and `allow`")
 }
 
@@ -157,7 +157,7 @@ fn contradiction<'a>(get: impl Fn(&str) -> Option<&'a str>) -> Option<&'static s
 pub(super) fn from_variables(variables: &BTreeMap<String, String>) -> Result<Vec<(String, String, &str)>> {
     let name_of = |key: &str| format!("SANDBOX_{}", key.to_uppercase());
     let get = |key: &str| variables.get(&name_of(key)).map(String::as_str).filter(|value| !value.is_empty());
-    if let Some(message) = contradiction(get) {
+    if let Some(message) = contradiction(|key| get(key).is_some()) {
         return Err(Error::invalid(format!("in the SANDBOX_* variables, {message}")));
     }
     let mut found: Vec<_> = KEYS.iter().filter_map(|key| Some((name_of(key), (*key).to_owned(), get(key)?))).collect();
