@@ -36,7 +36,13 @@ async fn files_stay_the_owners_and_git_is_read_only_unless_commits_are_allowed()
     assert_eq!(owner(&folder.path().join("file")), owner(folder.path()));
 
     let sandbox = runner.create(spec).await.unwrap();
-    assert!(succeeds(&sandbox, "whoami").await, "the owner has no name inside");
+    // The image has names of its own for uid 0, which a rootless daemon makes of the owner, and for 65534.
+    let name = match stdout(&sandbox, "id -u").await.as_str() {
+        "0" => "root",
+        "65534" => "nobody",
+        _ => "sandbox",
+    };
+    assert_eq!(stdout(&sandbox, "whoami").await, name);
     assert_eq!(stdout(&sandbox, "touch file && git status --short").await, "?? file");
     for change in [commit, "touch .git/hooks/pre-commit", "mv .git elsewhere", "ln .git/config alias", "chmod 777 .git"]
     {
